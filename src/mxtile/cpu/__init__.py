@@ -1,0 +1,1 @@
+"""The CPU back end: generated vector kernels, dealt to PyTorch's threads by drivers."""

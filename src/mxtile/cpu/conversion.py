@@ -1,0 +1,85 @@
+"""Quantizing, dequantizing and packing. Tensors here have at least two axes, and are not transposed."""
+
+from math import prod
+
+import torch
+
+from mxtile import reference
+from mxtile.cpu import isa as isas
+from mxtile.cpu import operands, product, team
+from mxtile.cpu.jit.compiler import driver, kernel
+from mxtile.cpu.jobs import HEADER, PackJob, RowsJob
+from mxtile.cpu.kernels import quantize as kernels
+from mxtile.cpu.memory import Record, allocate, scratch, words
+from mxtile.cpu.operands import Owners
+from mxtile.formats.elements import E8M0, FP32
+from mxtile.formats.strips import STRIP, ceil_div
+from mxtile.problems import Quantization
+from mxtile.reference import scales
+from mxtile.tensor import PackedTensor, QuantizedTensor
+from mxtile.tensor.dtypes import FLOATS
+
+_WIDEST = 1 << 16  # values in a work item, where a row can be divided
+
+
+def _run(name: str, job: tuple, values: int) -> None:
+    if values:
+        code, base = driver(name, isas.current()), scratch.reserve(HEADER)
+        scratch.post(words(job))
+        team.run(code, base, min(torch.get_num_threads(), ceil_div(values, 1 << 15)))
+
+
+def _convert(
+    code: int, source: QuantizedTensor | torch.Tensor, target: QuantizedTensor | torch.Tensor, unit: int
+) -> None:
+    """Rows may be divided at even multiples of `unit`."""
+    owners: Owners = []
+    ends = [
+        operands.plain_rows(t, owners) if isinstance(t, torch.Tensor) else operands.rows_of(t, owners)
+        for t in (source, target)
+    ]
+    rows, columns = prod(source.shape[:-1]), source.shape[-1]
+    width = min(columns, ceil_div(_WIDEST, 2 * unit) * 2 * unit)
+    _run("rows", RowsJob(code, rows, columns, width, *ends), rows * columns)
+
+
+def quantize(x: torch.Tensor, how: Quantization) -> QuantizedTensor:
+    format = how.format
+    if not x.numel():
+        return reference.quantize(x, how)
+    q, rule, (height, width) = operands.empty(format, x.shape, how.global_scale), how.rule, format.extent(*x.shape[-2:])
+    # The kernel picks the scales of blocks that lie in one row and start on a byte.
+    in_row = height == 1 and (format.element.bits == 8 or width % 2 == 0 or width == x.shape[-1])
+    if how.scales is not None or not in_row or not (format.scale in (E8M0, FP32) or format.two_level):
+        q = QuantizedTensor(format, x.shape, q.codes, scales.choose(x, how), how.zero_points, how.global_scale)
+        rule, width = "given", 64
+    code = kernel(kernels.quantize, isas.current(), FLOATS[x.dtype], q.encoding, rule, how.rounding, False)
+    _convert(code, x, q, width)
+    return q
+
+
+def dequantize(q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
+    if dtype not in FLOATS or not q.numel():
+        return reference.dequantize(q, dtype)
+    out = allocate(q.numel() * dtype.itemsize).view(dtype).view(q.shape)
+    _convert(kernel(kernels.dequantize, isas.current(), q.encoding, FLOATS[dtype]), q.unpack(), out, 64)
+    return out
+
+
+def pack(q: QuantizedTensor, sections: int) -> QuantizedTensor:
+    encoding, (rows, k) = q.encoding, q.shape[-2:]
+    sections = sections if rows // sections % STRIP else 1
+    if isinstance(q, PackedTensor) and q.sections == sections:
+        return q
+    # Strips repeat a block's scale for each of its rows, which would swell narrow, tall blocks.
+    if not q.numel() or (0 < encoding.block < 16 and q.format.extent(rows, k)[0] > 1):
+        return q
+    q = q.unpack()
+    owners: Owners = []
+    count, size = (*q.shape[:-2], sections * ceil_div(rows // sections, STRIP)), sum(encoding.planes(k))
+    strips = allocate(prod(count) * size).view(*count, size)
+    packed = PackedTensor(q, strips, torch.empty(count, dtype=torch.uint8, device="cpu"), sections)
+    source, target = (product.weights_record(isas.current(), t, encoding, sections, k, owners) for t in (q, packed))
+    record = Record(target._replace(pack=source.pack, source=source.source))
+    _run("pack", PackJob(record.address, prod(q.shape[:-2]) * sections), q.numel())
+    return packed

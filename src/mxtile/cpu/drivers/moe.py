@@ -1,0 +1,176 @@
+"""A whole MoE layer: sort, stage, both products and the combine, from one queue of work with no barrier between experts."""
+
+from mxtile.cpu.drivers.native import add, call, clear, native, read, wait, word, write
+from mxtile.cpu.drivers.tile import accumulate, convert, finish, panel_start, plain, start_totals
+from mxtile.cpu.jobs import (
+    CLAIMED,
+    FINISHED,
+    JOB,
+    READY,
+    RESULT,
+    TABLE,
+    THREADS,
+    TOTALS,
+    Layer,
+    MoeJob,
+    MoeScratch,
+    Product,
+    Run,
+    batch_rows,
+    moe_scratch,
+)
+from mxtile.formats.strips import ceil_div
+from mxtile.schedule.tiles import count, region
+
+_RUN = 64  # bytes between Run records
+_TILES = RESULT + 8  # how many there are in all
+
+
+def work(base: int) -> None:
+    job = read(MoeJob, base + JOB)
+    layer = read(Layer, job.layer)
+    at = moe_scratch(base, layer, job.threads, job.tokens, job.top_k)
+    own = at.threads + add(base + THREADS, 1) * layer.thread_bytes
+    hidden = layer.second.n
+
+    # Item 0 sorts the routes while the others quantize each token, once.
+    batch = batch_rows(hidden)
+    preparations = 1 + ceil_div(job.tokens, batch)
+    item = add(base + CLAIMED, 1)
+    while item < preparations:
+        if item == 0:
+            if _sort(base, job, layer.experts, at):
+                write(base + _TILES, _deal(job, at))
+        else:
+            token = (item - 1) * batch
+            source, target = plain(job.x, job.x_stride, token, 0), plain(at.x, layer.x_bytes, token, 0)
+            convert(layer.input, min(batch, job.tokens - token), hidden, source, target, own)
+        add(base + READY, 1)
+        item = add(base + CLAIMED, 1)
+    wait(base + READY, preparations, layer.relax)
+    if word(base + RESULT):
+        return
+
+    tiles, run, done = word(base + _TILES), at.runs, 0
+    item -= preparations
+    while item < tiles:
+        while item >= word(run):
+            run += _RUN
+        # Claiming the next tile early lets this one prefetch its weights. Near the end that would unbalance threads.
+        following, then = -1, 0
+        if tiles - item > 3 * job.threads:
+            following = add(base + CLAIMED, 1) - preparations
+            if following < tiles:
+                then = _weights_of(job.layer, run, following)
+        _tile(job.layer, at, run, item, then, own)
+        done += 1
+        item = following if following >= 0 else add(base + CLAIMED, 1) - preparations
+    add(base + FINISHED, done)
+
+    batch = batch_rows(hidden * job.top_k)
+    while (item - tiles) * batch < job.tokens:
+        wait(base + FINISHED, tiles, layer.relax)
+        token = (item - tiles) * batch
+        stop = min(token + batch, job.tokens)
+        call(layer.combine, token, stop, job.top_k, hidden, at.positions, job.weights, at.y, layer.y_bytes, job.out)
+        item = add(base + CLAIMED, 1) - preparations
+
+
+@native
+def _sort(base: int, job: MoeJob, experts: int, at: MoeScratch) -> bool:
+    """Give each route a row, expert by expert. An id out of range leaves its slot, plus one, as the job's result."""
+    clear(at.ends, 8 * (experts + 1))
+    for slot in range(job.tokens * job.top_k):
+        expert = word(job.ids + 8 * slot)
+        if expert < -1 or expert > experts:
+            write(base + RESULT, slot + 1)
+            return False
+        if expert == experts:
+            expert = -1
+        write(at.positions + 8 * slot, expert)
+        write(at.ends + 8 * (expert + 1), word(at.ends + 8 * (expert + 1)) + 1)
+    start = 0
+    for expert in range(experts):
+        rows = word(at.ends + 8 * (expert + 1))
+        write(at.ends + 8 * expert, start)
+        start += rows
+    for token in range(job.tokens):
+        for slot in range(token * job.top_k, (token + 1) * job.top_k):
+            expert = word(at.positions + 8 * slot)
+            if expert >= 0:
+                row = word(at.ends + 8 * expert)
+                write(at.ends + 8 * expert, row + 1)
+                write(at.positions + 8 * slot, row)
+                write(at.tokens + 8 * row, token)
+    return True
+
+
+@native
+def _deal(job: MoeJob, at: MoeScratch) -> int:
+    """Order the experts' products into runs of tiles, and count the tiles.
+
+    An expert's second product follows its first at a distance, so that it rarely has to wait.
+    """
+    layer = read(Layer, job.layer)
+    tiles, row, counters, run, oldest = 0, 0, at.counters, at.runs, at.runs
+    for expert in range(layer.experts + 1):
+        last = expert == layer.experts
+        rows = 0 if last else word(at.ends + 8 * expert) - row
+        if rows:
+            tile_rows = count(rows, layer.first.tile_m)
+            stop = tiles + tile_rows * count(layer.first.n, layer.first.tile_n)
+            write(run, Run(stop, tiles, 0, expert, row, rows, counters))
+            clear(counters, 64 * tile_rows)
+            tiles, row, counters, run = stop, row + rows, counters + 64 * tile_rows, run + _RUN
+        while oldest < run:
+            first = read(Run, oldest)
+            if not first.second:
+                if not last and tiles - first.stop < 3 * (job.threads - 1):
+                    break
+                stop = tiles + count(first.rows, layer.first.tile_m) * count(layer.second.n, layer.second.tile_n)
+                write(run, Run(stop, tiles, 1, first.expert, first.row, first.rows, first.counters))
+                tiles, run = stop, run + _RUN
+            oldest += _RUN
+    return tiles
+
+
+@native
+def _weights_of(address: int, run: int, item: int) -> int:
+    while item >= word(run):
+        run += _RUN
+    layer, r = read(Layer, address), read(Run, run)
+    product = layer.down if r.second else layer.gate_up
+    column = region(layer.second if r.second else layer.first, r.rows, item - r.start, 0, False)[3]
+    return panel_start(product, r.expert, 0, column * read(Product, product).adjacent, 0)
+
+
+@native
+def _tile(address: int, at: MoeScratch, run: int, item: int, then: int, own: int) -> None:
+    layer, r = read(Layer, address), read(Run, run)
+    product = layer.down if r.second else layer.gate_up
+    p = read(Product, product)
+    tile_row, row, rows, column, columns, _, _ = region(
+        layer.second if r.second else layer.first, r.rows, item - r.start, 0, False
+    )
+    row += r.row
+    counter, needed = r.counters + 64 * tile_row, count(layer.first.n, layer.first.tile_n)
+    if r.second:
+        wait(counter, needed + read(Product, layer.gate_up).output.whole_rows, layer.relax)
+    for i in range(rows):
+        staged = (
+            at.h + (row + i) * layer.h_bytes if r.second else at.x + word(at.tokens + 8 * (row + i)) * layer.x_bytes
+        )
+        write(own + TABLE + 8 * i, staged)
+
+    start_totals(own + TOTALS, rows)
+    for k in range(0, p.k, p.k_block):
+        stop = min(k + p.k_block, p.k)
+        ahead = then if stop == p.k else panel_start(product, r.expert, 0, column * p.adjacent, stop)
+        accumulate(product, r.expert, rows, column, columns, k, stop, own + TOTALS, own, ahead)
+    out = plain(at.y, layer.y_bytes, row, 0) if r.second else plain(at.h, layer.h_bytes, row, 0)
+    floats = plain(at.floats, layer.float_bytes, row, 0)
+    bias = (layer.down_bias if r.second else layer.gate_up_bias) + 4 * r.expert * p.height
+    finish(product, r.expert, bias, rows, column, columns, own + TOTALS, out, floats, own)
+    if not r.second and add(counter, 1) == needed - 1 and p.output.whole_rows:
+        convert(p.output, rows, layer.first.n, floats, out, own)
+        add(counter, 1)

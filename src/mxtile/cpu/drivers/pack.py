@@ -1,0 +1,25 @@
+"""Packing whole matrices."""
+
+from mxtile.cpu.drivers.native import add, call, read, set_byte
+from mxtile.cpu.drivers.tile import first_strip, source_at
+from mxtile.cpu.jobs import CLAIMED, JOB, PackJob, Product
+from mxtile.cpu.records import Panel
+from mxtile.formats.strips import STRIP
+
+_BATCH = 8  # strips claimed at once
+
+
+def work(base: int) -> None:
+    job = read(PackJob, base + JOB)
+    p = read(Product, job.product)
+    rows, strips = p.height // p.halves, p.matrix_strips // p.halves
+    while True:
+        first = add(base + CLAIMED, _BATCH)
+        if first >= job.sections * strips:
+            return
+        for item in range(first, min(first + _BATCH, job.sections * strips)):
+            matrix, half, column = item // strips // p.halves, item // strips % p.halves, item % strips * STRIP
+            strip = first_strip(p, matrix, half, column)
+            codes = p.strips + strip * p.strip_bytes
+            panel = Panel(codes, codes + p.scales_at, codes + p.zeros_at, p.strip_bytes, min(STRIP, rows - column))
+            set_byte(p.folds + strip, call(p.pack, source_at(p, matrix, half, column), p.k, 0, p.k, panel))

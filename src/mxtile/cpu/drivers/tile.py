@@ -1,0 +1,145 @@
+"""One work item of any product: the main loop over its panels, then the epilogue."""
+
+from mxtile.cpu.drivers.native import byte, call, clear, copy_float, native, read, word
+from mxtile.cpu.jobs import BUFFER, FACTORS, FLOATS, SPARE, STRIPS, TABLE, Conversion, Product, batch_rows
+from mxtile.cpu.records import PANEL, TILE, TOTALS_STRIDE, Accumulators, Panel, Rows
+from mxtile.formats.strips import K_ALIGN, LINE, STRIP, ceil_div, round_up
+
+
+@native
+def plain(address: int, stride: int, row: int, column: int) -> Rows[int]:
+    zero = address * 0  # a literal would make this another type to Numba, and compile its users again
+    return Rows(address + zero, stride + zero, zero, zero, zero, zero, zero + 1, zero + 1, row + zero, column + zero)
+
+
+@native
+def moved(r: Rows[int], row: int, column: int) -> Rows[int]:
+    return Rows(
+        r.codes,
+        r.stride,
+        r.scales,
+        r.zeros,
+        r.factors,
+        r.blocks,
+        r.height,
+        r.block_rows,
+        r.row + row,
+        r.column + column,
+    )
+
+
+@native
+def convert(c: Conversion, rows: int, columns: int, source: Rows[int], target: Rows[int], own: int) -> None:
+    if not (c.quantize and c.stage):
+        call(c.quantize + c.stage, rows, columns, source, target)
+        return
+    batch, stride = batch_rows(columns), 4 * round_up(columns, 16)
+    codes, blocks = own + SPARE, ceil_div(columns, c.block) if c.block else 1
+    factors = codes + batch * stride
+    between = Rows(codes, stride, factors + 4 * batch, 0, factors, blocks, 1, 1, 0, 0)
+    for row in range(0, rows, batch):
+        count = min(batch, rows - row)
+        call(c.quantize, count, columns, moved(source, row, 0), between)
+        call(c.stage, count, columns, between, moved(target, row, 0))
+
+
+@native
+def first_strip(p: Product, matrix: int, half: int, column: int) -> int:
+    return matrix * p.matrix_strips + half * (p.matrix_strips // 2) + column // STRIP
+
+
+@native
+def source_at(p: Product, matrix: int, half: int, column: int) -> Rows[int]:
+    n = half * (p.height // 2) + column
+    return moved(p.source, matrix * p.k, n) if p.transposed else moved(p.source, matrix * p.height + n, 0)
+
+
+@native
+def panel_start(product: int, matrix: int, half: int, column: int, k: int) -> int:
+    """Where a panel's codes start, for prefetching; 0 if they are not together."""
+    p = read(Product, product)
+    if p.strips:
+        return p.strips + first_strip(p, matrix, half, column) * p.strip_bytes + k * p.code_bits // 32 * LINE
+    return 0
+
+
+@native
+def accumulate(
+    product: int, matrix: int, rows: int, column: int, columns: int, k: int, stop: int, totals: int, own: int, then: int
+) -> None:
+    """Add values `k` to `stop`, at most a block, of the staged rows in the thread's table times the weights.
+
+    `then` is where the weights needed next start.
+    """
+    p = read(Product, product)
+    column, columns = column * p.adjacent, columns * p.adjacent
+    for half in range(p.halves):
+        for offset in range(0, columns, PANEL):
+            width = min(PANEL, columns - offset)
+            if p.strips:
+                strip = first_strip(p, matrix, half, column + offset)
+                codes, folds = p.strips + strip * p.strip_bytes, 1
+                panel = Panel(codes, codes + p.scales_at, codes + p.zeros_at, p.strip_bytes, width)
+                for i in range(ceil_div(width, STRIP)):
+                    folds &= byte(p.folds + strip + i)
+            else:
+                # The addresses are those that K = 0 would have.
+                codes, block = own + STRIPS, k // p.block if p.block else 0
+                scales = codes + p.scales_at - block * p.scale_bits // 32 * LINE
+                zeros = codes + p.zeros_at - block // 4 * LINE
+                panel = Panel(codes - k * p.code_bits // 32 * LINE, scales, zeros, p.strip_bytes, width)
+                folds = call(p.pack, source_at(p, matrix, half, column + offset), p.k, k, stop, panel)
+
+            ahead = then
+            if offset + PANEL < columns:
+                ahead = panel_start(product, matrix, half, column + offset + PANEL, k)
+            elif half + 1 < p.halves:
+                ahead = panel_start(product, matrix, half + 1, column, k)
+            size = p.strip_bytes if stop - k == p.k else (stop - k) * p.code_bits // 32 * LINE
+            call(
+                p.multiply_folded if folds else p.multiply,
+                rows,
+                own + TABLE,
+                panel,
+                k,
+                round_up(stop, K_ALIGN),
+                p.k_chunk,
+                totals + 4 * (half * TILE // 2 + offset),
+                own + BUFFER,
+                ahead,
+                size if ahead else 0,
+            )
+
+
+@native
+def start_totals(totals: int, rows: int) -> None:
+    clear(totals, rows * TOTALS_STRIDE)
+
+
+@native
+def finish(
+    product: int,
+    matrix: int,
+    bias: int,
+    rows: int,
+    column: int,
+    columns: int,
+    totals: int,
+    out: Rows[int],
+    floats: Rows[int],
+    own: int,
+) -> None:
+    """Write a tile to `out`, which is at its first row. Outputs that need whole rows go to `floats` instead."""
+    p = read(Product, product)
+    for r in range(rows):
+        copy_float(own + FACTORS + 4 * r, word(own + TABLE + 8 * r))
+    first = column * p.adjacent
+    factors = p.column_factors + 4 * (matrix * p.height + first)
+    tile = Accumulators(totals, TOTALS_STRIDE, TILE // 2, p.height // 2, own + FACTORS, factors, bias + 4 * first)
+    target = moved(floats if p.output.whole_rows else out, 0, column)
+    converts = (p.output.quantize or p.output.stage) and not p.output.whole_rows
+    direct = plain(own + FLOATS, 4 * TILE, 0, 0) if converts else target
+    address = direct.codes + direct.row * direct.stride + direct.column * p.out_size
+    call(p.finish, rows, columns, tile, address, direct.stride)
+    if converts:
+        convert(p.output, rows, columns, direct, target, own)

@@ -1,0 +1,49 @@
+"""AVX-512 with VNNI byte dots, and with VBMI byte tables and BF16 dots where the processor has them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mxtile.cpu.isa.portable import BF16_DOT, BYTE_DOT, FLOAT_FMA, Core, Portable
+from mxtile.cpu.jit.flow import Pointer
+from mxtile.cpu.jit.vector import BFLOAT, F32, I32, U8, Value, intrinsic
+
+
+@dataclass(frozen=True, eq=False)
+class Avx512(Portable):
+    lanes = 16
+    integer_core = BYTE_DOT
+    tile = (6, 4)
+    few_rows = 4
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "bf16_core", BF16_DOT if "avx512bf16" in self.features else FLOAT_FMA)
+
+    def dot(self, core: Core, total: Value, weights: Value, inputs: Value) -> Value:
+        if core == BYTE_DOT:
+            return intrinsic("llvm.x86.avx512.vpdpbusd.512", I32, 16, total, weights.view(I32), inputs.view(I32))
+        if core == BF16_DOT:
+            return intrinsic(
+                "llvm.x86.avx512bf16.dpbf16ps.512", F32, 16, total, weights.view(BFLOAT), inputs.view(BFLOAT)
+            )
+        return super().dot(core, total, weights, inputs)
+
+    def table_size(self, bits: int) -> int:
+        return 16 if bits == 8 and "avx512vbmi" not in self.features else 1024 // bits
+
+    def lookup(self, table: Sequence[int], indices: Value) -> Value:
+        type, lanes = indices.type, indices.lanes
+        entries = [*table] * max(1, lanes // len(table))  # repeated, so that an index's high bits do not matter
+        if self.table_size(type.bits) < lanes:
+            return intrinsic("llvm.x86.avx512.pshuf.b.512", U8, 64, U8(entries), indices & 15)
+        if len(entries) == lanes:
+            name = {8: "qi", 16: "hi", 32: "si"}[type.bits]
+            return intrinsic(f"llvm.x86.avx512.permvar.{name}.512", type, lanes, type(entries), indices)
+        name = {8: "qi", 16: "hi", 32: "d"}[type.bits]
+        low, high = type(entries[:lanes]), type(entries[lanes:])
+        return intrinsic(f"llvm.x86.avx512.vpermi2var.{name}.512", type, lanes, low, indices, high)
+
+    def load_part(self, source: Pointer, zeros: Value, count: Value) -> Value:
+        return source.load_masked(zeros.type, zeros.lanes, count)
+
+    def store_part(self, target: Pointer, value: Value, count: Value) -> None:
+        target.store_masked(value, count)

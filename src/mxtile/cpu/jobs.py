@@ -1,0 +1,189 @@
+"""What Python hands the drivers, and how both divide up scratch memory. Fields named for kernels are addresses."""
+
+from typing import NamedTuple
+
+from mxtile.cpu.records import TILE, TOTALS_STRIDE, Rows
+from mxtile.formats.strips import ceil_div, round_up
+from mxtile.schedule.tiles import Tiling
+
+MAX_ROWS = 256  # in a work item
+
+# A call's scratch starts with these counters, a cache line each, then its job.
+CLAIMED, THREADS, READY, FINISHED, RESULT, JOB = range(0, 6 * 64, 64)
+HEADER = 2048
+
+# Each thread's own scratch.
+BUFFER_BYTES, PANEL_BYTES = 48 << 10, 512 << 10
+TABLE = 0  # the address of each staged row
+FACTORS = TABLE + 8 * MAX_ROWS
+BUFFER = FACTORS + 4 * MAX_ROWS  # decoded weights
+TOTALS = BUFFER + BUFFER_BYTES
+FLOATS = TOTALS + TOTALS_STRIDE * MAX_ROWS  # outputs that await quantizing
+STRIPS = FLOATS + 4 * TILE * MAX_ROWS  # a panel of weights that came unpacked
+SPARE = STRIPS + PANEL_BYTES  # codes that await staging; its size depends on the rows
+
+
+class Conversion(NamedTuple):
+    """What happens to rows on their way to a target: either step, both, or neither."""
+
+    quantize: int
+    stage: int
+    block: int  # of the codes between the two
+    whole_rows: int  # whether a row's scales need all of it
+
+
+class Product(NamedTuple):
+    """Weights, with the kernels that multiply by them and finish the sums."""
+
+    multiply: int
+    multiply_folded: int
+    pack: int
+    finish: int
+    k: int
+    k_block: int  # values whose staged inputs fit the second cache
+    k_chunk: int  # values whose decoded weights fit the first
+    height: int  # rows of each weight matrix
+    halves: int  # 2 if gate and up are its halves
+    adjacent: int  # 2 if they alternate
+    column_factors: int
+    out_size: int  # bytes in each value that `finish` writes
+    strips: int  # 0 if the weights are not packed
+    folds: int
+    matrix_strips: int
+    strip_bytes: int  # when not packed, of the strips in a thread's scratch
+    scales_at: int
+    zeros_at: int
+    code_bits: int
+    scale_bits: int
+    block: int
+    transposed: int
+    source: Rows[int]  # of weights that are not packed
+    output: Conversion
+
+
+class Layer(NamedTuple):
+    gate_up: int  # the address of a Product
+    down: int
+    gate_up_bias: int
+    down_bias: int
+    combine: int
+    experts: int
+    x_bytes: int  # in a staged token
+    h_bytes: int  # in a staged intermediate
+    float_bytes: int  # in an intermediate that waits for its whole row
+    y_bytes: int  # in a route's output
+    thread_bytes: int
+    relax: int
+    input: Conversion
+    first: Tiling
+    second: Tiling
+
+
+class MoeJob(NamedTuple):
+    layer: int
+    threads: int
+    tokens: int
+    top_k: int
+    x: int
+    x_stride: int
+    ids: int
+    weights: int
+    out: int
+
+
+class MoeScratch(NamedTuple):
+    ends: int  # of each expert's rows
+    positions: int  # each slot's row
+    tokens: int  # each row's token
+    runs: int
+    counters: int
+    x: int
+    h: int
+    floats: int
+    y: int
+    threads: int
+    end: int
+
+
+class Run(NamedTuple):
+    """The tiles of one expert's first or second product."""
+
+    stop: int  # the item after its last
+    start: int
+    second: int
+    expert: int
+    row: int
+    rows: int
+    counters: int  # of finished tiles of the first product, for each row of tiles
+
+
+def moe_scratch(base: int, layer: Layer, threads: int, tokens: int, top_k: int) -> MoeScratch:
+    routes, experts = round_up(tokens * top_k, 8), round_up(layer.experts + 1, 8)
+    positions = base + HEADER + 8 * experts
+    runs = positions + 16 * routes
+    counters = runs + 128 * experts
+    x = counters + 64 * (experts + routes // layer.first.tile_m)
+    h = x + tokens * layer.x_bytes
+    floats = h + routes * layer.h_bytes
+    y = floats + routes * layer.float_bytes
+    own = y + routes * layer.y_bytes
+    end = own + threads * layer.thread_bytes
+    return MoeScratch(base + HEADER, positions, positions + 8 * routes, runs, counters, x, h, floats, y, own, end)
+
+
+class MatmulJob(NamedTuple):
+    product: int
+    bias: int
+    add: int  # sums two tiles of totals
+    relax: int
+    m: int  # rows of the inputs
+    groups: int  # the address of Group records; 0 for one matrix
+    group_count: int
+    staged: int  # 0 if each item stages its own inputs
+    staged_bytes: int
+    group_bytes: int
+    queues: int  # a counter for each worker, then for each cut tile, then for each row of tiles
+    partials: int
+    partial_bytes: int
+    threads: int  # the address of their scratch
+    thread_bytes: int
+    floats: int  # outputs that wait for their whole row
+    input: Conversion
+    tiling: Tiling
+    a: Rows[int]
+    out: Rows[int]
+
+
+class Group(NamedTuple):
+    first_tile: int
+    a_row: int
+    out_row: int
+    rows: int
+    matrix: int
+    bias_row: int
+
+
+class RowsJob(NamedTuple):
+    """A conversion of whole matrices."""
+
+    kernel: int
+    rows: int
+    columns: int
+    width: int  # columns in a work item
+    source: Rows[int]
+    target: Rows[int]
+
+
+class PackJob(NamedTuple):
+    product: int
+    sections: int  # runs of rows that start a strip, in all matrices
+
+
+def batch_rows(columns: int) -> int:
+    """How many rows to convert at once."""
+    return min(64, ceil_div(1 << 14, max(columns, 1)))
+
+
+def spare_bytes(columns: int) -> int:
+    """Enough for `batch_rows` rows of codes, a scale for each code, and a factor."""
+    return batch_rows(columns) * (8 * round_up(columns, 16) + 64)

@@ -1,0 +1,90 @@
+"""One register of packed weights to the words that a core multiplies, by decode family.
+
+Each lane holds one output column. If a lane's codes make w words, word j holds codes j, j + w, j + 2w and so on,
+which masks and shifts yield without moving anything between lanes. Inputs are staged in the same order.
+"""
+
+from collections.abc import Sequence
+
+from mxtile.cpu.isa import Isa
+from mxtile.cpu.isa.portable import Core
+from mxtile.cpu.jit.vector import I8, U8, U16, U32, Value, where
+from mxtile.cpu.kernels import numerics
+from mxtile.cpu.kernels.pairing import FOLD_BITS
+from mxtile.formats.elements import BF16, Element, Integer
+
+_EACH_BYTE = 0x01010101
+
+
+def _lookup_bytes(isa: Isa, table: Sequence[int], codes: Value) -> Value:
+    """table[byte % len(table)] for each byte of 32-bit lanes."""
+    if len(table) <= isa.table_size(8):
+        return isa.lookup(table, codes.view(U8)).view(U32)
+    half = len(table) // 2
+    low, high = (_lookup_bytes(isa, part, codes).view(U8) for part in (table[:half], table[half:]))
+    return where((codes.view(U8) & half).equals(0), low, high).view(U32)
+
+
+def _byte_codes(element: Element, raw: Value) -> list[Value]:
+    return [raw >> shift for shift in range(0, 8, element.bits)]
+
+
+def integer_words(isa: Isa, core: Core, element: Element, raw: Value, shift: Value | None) -> list[Value]:
+    """Multiples of the element's unit, shifted left by each lane's `shift`, plus the core's offset."""
+    assert element.unit
+    table = [round(v / element.unit) for v in element.values[: len(numerics.float_table(element))]]
+    codes = _byte_codes(element, raw)
+    if isinstance(element, Integer) and element.bits == 8:
+        words = [raw ^ core.offset * _EACH_BYTE]
+    elif shift is None:
+        words = [_lookup_bytes(isa, [(v + core.offset) % 256 for v in table], c) for c in codes]
+    elif isa.table_size(8) >= 16 << 2:
+        shifted = [((v << s) + core.offset) % 256 for s in range(FOLD_BITS + 1) for v in table]
+        words = [_lookup_bytes(isa, shifted, c & 15 * _EACH_BYTE | shift * (16 * _EACH_BYTE)) for c in codes]
+    else:
+        # Raised to be non-negative, the bytes shift without carrying into each other.
+        lift = -min(table)
+        lower = U8(core.offset, 4 * raw.lanes) - (U32(lift * _EACH_BYTE) << shift).view(U8)
+        words = [
+            ((_lookup_bytes(isa, [v + lift for v in table], c) << shift).view(U8) + lower).view(U32) for c in codes
+        ]
+    if core.depth == 2:
+        words = [w & 0x00FF00FF for w in words] + [(w.view(U16) >> 8).view(U32) for w in words]
+    return words
+
+
+def float_words(isa: Isa, core: Core, element: Element, raw: Value, zero_point: Value | None) -> list[Value]:
+    """float32 values, or pairs of bfloat16, in which every element type of up to 8 bits is exact."""
+    count = 32 // element.bits // core.depth
+    if zero_point is None and element.bits <= 8:
+        table = numerics.float_table(element)
+        if core.depth == 2 and len(table) <= isa.table_size(16):
+            halves = [bits >> 16 for bits in table]
+            return [isa.lookup(halves, (raw >> j * element.bits).view(U16)).view(U32) for j in range(count)]
+        by_bytes = isa.table_size(32) < len(table) <= 2 * isa.table_size(8)
+        if by_bytes and not (isinstance(element, Integer) and element.bits == 8):
+            return _from_pairs(core, _pairs_by_bytes(isa, element, raw))
+    if element == BF16:
+        return _from_pairs(core, [raw])
+    singles = [numerics.decode(isa, element, raw >> shift) for shift in range(0, 32, element.bits)]
+    words = [(x if zero_point is None else x - zero_point).view(U32) for x in singles]
+    return words if core.depth == 1 else [words[j] >> 16 | words[j + count] for j in range(count)]
+
+
+def _from_pairs(core: Core, pairs: list[Value]) -> list[Value]:
+    return pairs if core.depth == 2 else [w << 16 for w in pairs] + [w & 0xFFFF0000 for w in pairs]
+
+
+def _pairs_by_bytes(isa: Isa, element: Element, raw: Value) -> list[Value]:
+    """Look up the high and the low byte of each bfloat16, and zip them."""
+    table, even, odd = numerics.float_table(element), [], []
+    for codes in _byte_codes(element, raw):
+        high, low = (_lookup_bytes(isa, [bits >> shift & 255 for bits in table[:128]], codes) for shift in (24, 16))
+        if len(table) == 256:
+            high |= codes & 128 * _EACH_BYTE
+            if element.values[128] != 0:  # NaN in place of -0
+                nan = codes.view(I8).equals(-128)
+                high, low = (where(nan, 255, part.view(U8)).view(U32) for part in (high, low))
+        even.append((high.view(U16) << 8).view(U32) | low & 0x00FF00FF)
+        odd.append(high & 0xFF00FF00 | (low.view(U16) >> 8).view(U32))
+    return even + odd

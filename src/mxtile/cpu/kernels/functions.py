@@ -1,0 +1,49 @@
+"""Elementary functions on float32 vectors: the `Math` that activations are written in."""
+
+import math
+from collections.abc import Sequence
+
+from mxtile.cpu.jit.vector import F32, I32, Value, fma, maximum, minimum, where
+
+clamp_max, clamp_min = minimum, maximum
+_LN2_HIGH = 0.693359375  # few bits, so that its multiples are exact
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """Highest power first."""
+    total = F32(coefficients[0], x.lanes)
+    for coefficient in coefficients[1:]:
+        total = fma(total, x, coefficient)
+    return total
+
+
+def _reduce(x: Value) -> tuple[Value, Value]:
+    """(p, q) with exp(x) = p·(1 + q) and p a power of two, which is infinite from x = 88.4."""
+    x = minimum(maximum(x, -87.0), 89.0)
+    anchor = 1.5 * 2**23 + 127  # rounds, and leaves a biased exponent in the low bits
+    shifted = fma(x, 1 / math.log(2), anchor)
+    n = shifted - anchor
+    r = fma(n, _LN2_HIGH - math.log(2), fma(n, -_LN2_HIGH, x))
+    return (shifted.view(I32) << 23).view(F32), _polynomial(r, [1 / math.factorial(i) for i in range(6, 0, -1)]) * r
+
+
+def exp(x: Value) -> Value:
+    power, rest = _reduce(x)
+    return power * (rest + 1.0)
+
+
+def sigmoid(x: Value) -> Value:
+    return 1.0 / (exp(-x) + 1.0)
+
+
+def tanh(x: Value) -> Value:
+    power, rest = _reduce(minimum(x, 20.0) * 2.0)
+    grown = fma(power, rest, power - 1.0)  # exp(2x) - 1, accurate near zero
+    return grown / (grown + 2.0)
+
+
+def erf(x: Value) -> Value:
+    """Abramowitz and Stegun's formula 7.1.26, good to 1.5e-7."""
+    t = 1.0 / fma(abs(x), 0.3275911, 1.0)
+    tail = _polynomial(t, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)) * t * exp(-(x * x))
+    return where(x < 0.0, tail - 1.0, 1.0 - tail)

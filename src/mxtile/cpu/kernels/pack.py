@@ -1,0 +1,136 @@
+"""Weights in the checkpoint layout to strips: a whole matrix for `pack()`, or one panel as a product needs it."""
+
+from collections.abc import Callable
+
+from mxtile.cpu.isa import Isa
+from mxtile.cpu.jit.flow import Pointer, Variable, at, index, loop, sweep, when
+from mxtile.cpu.jit.vector import U8, U32, Value, minimum, where
+from mxtile.cpu.kernels.pairing import FOLD_BITS, foldable
+from mxtile.cpu.kernels.rows import Row, load
+from mxtile.cpu.kernels.weights import largest_exponent
+from mxtile.cpu.records import GROUP, Panel, Rows
+from mxtile.formats.elements import Minifloat
+from mxtile.formats.strips import K_ALIGN, LINE, STRIP, Encoding
+
+
+def pack(
+    isa: Isa,
+    encoding: Encoding,
+    across: Encoding | None,
+    source: Rows[Value],
+    k: Value,
+    start: Value,
+    stop: Value,
+    panel: Panel[Value],
+) -> Value:
+    """Pack values `start` to `stop` of rows of length `k`. Returns whether their scales fold.
+
+    With `across`, the source is stored transposed, and that is the encoding of its stored rows.
+    """
+    stop = (stop + K_ALIGN - 1) // K_ALIGN * K_ALIGN
+    planes = [("codes", panel.codes, encoding.element.bits, 1)]
+    if encoding.scale:
+        planes.append(("scales", panel.scales, encoding.scale.bits, encoding.block))
+    if encoding.zero_points:
+        planes.append(("zeros", panel.zeros, 8, encoding.block))
+    for name, target, bits, block in planes:
+        items, first, last = index(1), index(0), index(0)
+        if block:
+            items, first, last = (k + block - 1) // block, start // block, (stop - 1) // block
+        lines = first * bits // 32, last * bits // 32 + 1
+        if across:
+            _from_columns(_reader(isa, across, source, name, block), bits, items, lines, at(target), panel)
+        else:
+            _from_rows(isa, _locator(isa, encoding, source, name), (items * bits + 7) // 8, lines, at(target), panel)
+    return _folds(encoding, panel, start, stop) if foldable(encoding) else index(0)
+
+
+def _locator(isa: Isa, encoding: Encoding, source: Rows[Value], plane: str) -> Callable[[Value], Pointer]:
+    address = {"codes": Row.address, "scales": Row.scale_address, "zeros": Row.zero_address}[plane]
+    return lambda r: address(Row(isa, encoding, source, r), index(0))
+
+
+def _from_rows(
+    isa: Isa,
+    locate: Callable[[Value], Pointer],
+    size: Value,
+    lines: tuple[Value, Value],
+    target: Pointer,
+    panel: Panel[Value],
+) -> None:
+    """Transpose words, a square of registers at a time. Missing rows repeat the last one."""
+    lanes, (first, last) = isa.lanes, lines
+    for column in loop(0, (panel.columns + STRIP - 1) // STRIP * STRIP, lanes):
+        rows = [locate(minimum(column + i, panel.columns - 1)) for i in range(lanes)]
+        later = [locate(column + i + STRIP) for i in range(lanes)]
+        out = target + column // STRIP * panel.stride + column % STRIP * 4
+
+        def square(
+            line: Value, count: Value | None, rows: list = rows, later: list = later, out: Pointer = out
+        ) -> None:
+            for row in later:
+                (row + line * 4).prefetch()
+            words = [load(isa, row + line * 4, U8, 4 * lanes, count).view(U32) for row in rows]
+            for j, vector in enumerate(_transposed(words)):
+                with when(line + j < last if count is not None else index(1) > 0):
+                    (out + (line + j) * LINE).store(vector)
+
+        whole = first + (minimum(size // 4, last) - minimum(size // 4, first)) // lanes * lanes
+        for line in loop(first, whole, lanes):
+            square(line, None)
+        for line in loop(whole, last, lanes):
+            square(line, size - line * 4)
+
+
+def _transposed(rows: list[Value]) -> list[Value]:
+    """Swap each bit of the row index with the same bit of the lane index."""
+    lanes, rows, bit = len(rows), list(rows), 1
+    while bit < lanes:
+        for i in range(lanes):
+            if not i & bit:
+                a, b = rows[i], rows[i + bit]
+                rows[i] = a.shuffle((lanes + lane - bit if lane & bit else lane for lane in range(lanes)), b)
+                rows[i + bit] = a.shuffle((lanes + lane if lane & bit else lane + bit for lane in range(lanes)), b)
+        bit *= 2
+    return rows
+
+
+_Reader = Callable[[Value, Value, Value | None], Value]
+
+
+def _reader(isa: Isa, across: Encoding, source: Rows[Value], plane: str, block: int) -> _Reader:
+    read = {"codes": Row.codes, "scales": Row.scale_codes, "zeros": Row.zero_codes}[plane]
+    return lambda item, column, count: read(Row(isa, across, source, item * block), column, count).to(U32).splat(STRIP)
+
+
+def _from_columns(
+    read: _Reader, bits: int, items: Value, lines: tuple[Value, Value], target: Pointer, panel: Panel[Value]
+) -> None:
+    """Merge consecutive stored rows into words."""
+    for line in loop(*lines):
+
+        def strip(column: Value, count: Value | None, line: Value = line) -> None:
+            word = U32(0, STRIP)
+            for j in range(32 // bits):
+                item = line * (32 // bits) + j
+                word |= where(item < items, read(minimum(item, items - 1), column, count), 0) << j * bits
+            (target + column // STRIP * panel.stride + line * LINE).store(word)
+
+        sweep(0, panel.columns, STRIP, strip)
+
+
+def _folds(encoding: Encoding, panel: Panel[Value], start: Value, stop: Value) -> Value:
+    """Whether every block is within FOLD_BITS of its group's largest scale, or else holds only zeros."""
+    magnitudes = 0x77777777 if isinstance(encoding.element, Minifloat) else 0xFFFFFFFF
+    lost = Variable(U32(0, STRIP))
+    for strip in loop(0, (panel.columns + STRIP - 1) // STRIP):
+        codes, scales = at(panel.codes) + strip * panel.stride, at(panel.scales) + strip * panel.stride
+        for group in loop(start, stop, GROUP):
+            exponents = (scales + group // GROUP * LINE).load(U32, STRIP)
+            far = (largest_exponent(exponents).view(U8) - exponents.view(U8)).generic("usub.sat", FOLD_BITS).view(U32)
+            with when(far.reduce("or") > 0, likely=False):
+                for k in loop(group, minimum(group + GROUP, stop), 32):
+                    for j in range(4):
+                        words = (codes + (k // 8 + j) * LINE).load(U32, STRIP)
+                        lost.value |= where((far >> (k % GROUP // 4).to(U32) & 255) > 0, words & magnitudes, 0)
+    return lost.value.reduce("or").equals(0)

@@ -1,0 +1,128 @@
+"""How two encodings meet: the dot instruction, where each scale is applied, and the layout of staged inputs."""
+
+from dataclasses import dataclass
+from functools import cache, cached_property
+from math import gcd
+
+from mxtile.cpu.isa import Isa
+from mxtile.cpu.isa.portable import FLOAT_FMA, Core
+from mxtile.cpu.records import GROUP
+from mxtile.formats.elements import BF16, E8M0
+from mxtile.formats.strips import Encoding, ceil_div, round_up
+
+FOLD_BITS = 3
+ROW_HEADER = 8  # a staged row starts with its float32 factor
+
+
+def foldable(weights: Encoding) -> bool:
+    """Whether the bytes of decoded weights have room to absorb the differences between a group's four scales.
+
+    A group then needs one rescale instead of four. Packing checks that each strip's scales are close enough.
+    """
+    element = weights.element
+    small = element.bits == 4 and element.unit is not None and element.max / element.unit < 128 >> FOLD_BITS
+    return small and (weights.scale, weights.block, weights.zero_points) == (E8M0, 32, False)
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """Inputs `a` times weights `b`.
+
+    A dot core multiplies bare elements and rescales its sums every `step` values; scales that are constant along K
+    wait for the epilogue. The float32 core multiplies dequantized values instead, so it takes any block shape.
+
+    A staged row of `a` is a header, then for each group its values in the order that decoding yields the weights,
+    its scales, and for unsigned weights the terms that cancel their offset.
+    """
+
+    a: Encoding
+    b: Encoding
+    core: Core
+    exact: bool = False  # totals are int32
+
+    @cached_property
+    def dots(self) -> bool:
+        return self.core != FLOAT_FMA
+
+    def _rescaled(self, operand: Encoding) -> bool:
+        return self.dots and operand.scale is not None and operand.block > 0
+
+    @cached_property
+    def a_rescaled(self) -> bool:
+        return self._rescaled(self.a)
+
+    @cached_property
+    def b_rescaled(self) -> bool:
+        return self._rescaled(self.b)
+
+    @cached_property
+    def b_offsets(self) -> bool:
+        return self.core.integer and self.b.zero_points
+
+    def unit(self, operand: Encoding) -> float:
+        """What 1 stands for in the values that the core multiplies."""
+        return (operand.element.unit or 1.0) if self.core.integer else 1.0
+
+    @cached_property
+    def a_normalised(self) -> bool:
+        """Whether rows of extreme size are brought nearer to 1, lest sums overflow before small scales apply."""
+        return self.dots and self.a.element == BF16 and self.b.scale is not None
+
+    @cached_property
+    def row_factors(self) -> bool:
+        spans = self.a.scale is not None and not self.a.block
+        return self.dots and (spans or self.a.global_scale or self.a_normalised)
+
+    @cached_property
+    def a_step(self) -> int:
+        return gcd(GROUP, self.a.block) if self.dots else GROUP
+
+    @cached_property
+    def folds(self) -> bool:
+        return self.core.integer and foldable(self.b) and self.a_step > 32
+
+    def step(self, folded: bool = False) -> int:
+        return gcd(self.a_step, self.b.block) if self.dots and not folded else self.a_step
+
+    @cached_property
+    def corrections(self) -> tuple[int, ...]:
+        """The steps for which a group holds sums of its values."""
+        if not (self.core.offset or self.b_offsets):
+            return ()
+        return (self.step(), self.step(True)) if self.folds else (self.step(),)
+
+    @cached_property
+    def value_bytes(self) -> int:
+        return 4 // self.core.depth
+
+    @cached_property
+    def scales_at(self) -> int:
+        return GROUP * self.value_bytes
+
+    def corrections_at(self, step: int | None) -> int:
+        """Where the sums for a step start in a group; for None, where they all end."""
+        before = self.corrections[: None if step is None else self.corrections.index(step)]
+        return self.scales_at + 4 * (self.a_rescaled * GROUP // self.a_step + sum(GROUP // s for s in before))
+
+    @cached_property
+    def group_bytes(self) -> int:
+        return self.corrections_at(None)
+
+    def row_bytes(self, k: int) -> int:
+        """An odd number of cache lines, so that rows spread over the cache's sets."""
+        return round_up(ROW_HEADER + ceil_div(k, GROUP) * self.group_bytes, 64) | 64
+
+
+@cache
+def _core(isa: Isa, a: Encoding, b: Encoding) -> Core:
+    if a.block % 16 or b.block % 16:
+        return FLOAT_FMA
+    if a.element.unit and b.element.unit and not (a.zero_points and a.element.bits == 8):
+        return isa.integer_core
+    return isa.bf16_core if all(e.bits <= 8 or e == BF16 for e in (a.element, b.element)) else FLOAT_FMA
+
+
+def pair(isa: Isa, a: Encoding, b: Encoding, k: int) -> Pairing:
+    core = _core(isa, a, b)
+    rescaled = any(e.scale and e.block for e in (a, b))
+    return Pairing(a, b, core, exact=core.integer and not rescaled and k * a.integer_bound * b.integer_bound < 2**31)

@@ -1,0 +1,86 @@
+"""Inputs, plain or quantized, to the staged rows that the main loop broadcasts from."""
+
+from mxtile.cpu.isa import Isa
+from mxtile.cpu.jit.flow import Pointer, Variable, at, loop, sweep, when
+from mxtile.cpu.jit.vector import F32, I8, I16, I32, I64, U8, U16, U32, Value, concatenate, maximum, where
+from mxtile.cpu.kernels.pairing import ROW_HEADER, Pairing
+from mxtile.cpu.kernels.rows import LANES, Row, less
+from mxtile.cpu.records import GROUP, Rows
+from mxtile.formats.elements import BF16, Integer
+
+
+def stage(isa: Isa, pairing: Pairing, rows: Value, columns: Value, source: Rows[Value], target: Rows[Value]) -> None:
+    """The target's column is a multiple of GROUP. The last group is filled with zeros."""
+    for r in loop(0, rows):
+        row = Row(isa, pairing.a, source, r)
+        header = at(target.codes) + (target.row + r) * target.stride
+        _stage_row(pairing, row, columns, header, header + ROW_HEADER + target.column // GROUP * pairing.group_bytes)
+
+
+def _stage_row(pairing: Pairing, row: Row, columns: Value, header: Pointer, groups: Pointer) -> None:
+    top = Variable(U16(0, 2 * LANES))
+
+    def group(k: Value, count: Value | None) -> None:
+        out = groups + k // GROUP * pairing.group_bytes
+        if pairing.core.integer:
+            _integers(pairing, row, k, count, out)
+        elif pairing.dots:
+            for i in range(0, GROUP, 2 * LANES):
+                halves = _bfloats(row, k + i, less(count, i))
+                top.value = maximum(top.value, halves & 0x7FFF)
+                (out + 2 * i).store(_in_decode_order(pairing, halves))
+        else:
+            for i in range(0, GROUP, LANES):
+                (out + 4 * i).store(row.values(k + i, less(count, i)))
+        if pairing.a_rescaled:
+            for j, i in enumerate(range(0, GROUP, pairing.a_step)):
+                (out + pairing.scales_at + 4 * j).store(row.scales(k + i) * pairing.unit(pairing.a))
+
+    sweep(0, columns, GROUP, group)
+    if pairing.a_normalised:
+        _normalise(pairing, top.value.reduce("umax") >> 7, columns, header, groups)
+    elif pairing.row_factors:
+        scale = F32(1) if pairing.a_rescaled else row.scales(I64(0)) * pairing.unit(pairing.a)
+        header.store(scale * row.global_scale())
+
+
+def _in_decode_order(pairing: Pairing, values: Value) -> Value:
+    """A 32-bit word of weights decodes into several words for the core, and word j takes every so many from j on."""
+    per_word, depth = 32 // pairing.b.element.bits, pairing.core.depth
+    words = per_word // depth
+    return values.shuffle(i - i % per_word + i % per_word // depth + i % depth * words for i in range(values.lanes))
+
+
+def _integers(pairing: Pairing, row: Row, k: Value, count: Value | None, out: Pointer) -> None:
+    element, width, sums = pairing.a.element, min(pairing.step(), 2 * LANES), []
+    for i in range(0, GROUP, width):
+        if isinstance(element, Integer) and element.bits == 8:
+            values = row.codes(k + i, less(count, i), width).view(I8)
+        else:
+            pieces = [row.elements(k + j, less(count, j)) for j in range(i, i + width, LANES)]
+            values = (concatenate(pieces) * (1 / pairing.unit(pairing.a))).to(I32).to(I8)
+        ordered = _in_decode_order(pairing, values)
+        (out + i * pairing.value_bytes).store(ordered if pairing.value_bytes == 1 else ordered.to(I16))
+        # x86 sums unsigned bytes in one instruction.
+        sums.append((values.view(U8) ^ 128).to(I32).reduce("add") - 128 * width)
+    # With zero points the offset differs by column, and the main loop multiplies by it.
+    offset = 1 if pairing.b.zero_points else pairing.core.offset
+    for step in pairing.corrections:
+        for j in range(GROUP // step):
+            total = sum(sums[j * step // width : (j + 1) * step // width], I32(0))
+            (out + pairing.corrections_at(step) + 4 * j).store(total * -offset)
+
+
+def _bfloats(row: Row, k: Value, count: Value | None) -> Value:
+    if row.encoding.element == BF16:
+        return row.codes(k, count, 2 * LANES)
+    return (concatenate([row.elements(k + i, less(count, i)) for i in (0, LANES)]).view(U32) >> 16).to(U16)
+
+
+def _normalise(pairing: Pairing, exponent: Value, columns: Value, header: Pointer, groups: Pointer) -> None:
+    factor = where(exponent > 127 + 64, F32(2.0**64), where(exponent < 127 - 64, F32(2.0**-64), 1.0))
+    header.store(factor)
+    with when((factor > 1.0) | (factor < 1.0), likely=False):
+        for i in loop(0, (columns + GROUP - 1) // GROUP * pairing.group_bytes, 2 * LANES):
+            values = ((groups + i).load(U16, LANES).to(U32) << 16).view(F32)
+            (groups + i).store(((values / factor).view(U32) >> 16).to(U16))

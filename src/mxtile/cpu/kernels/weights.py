@@ -1,0 +1,150 @@
+"""The main loop's two sources of weights: packed strips, and a chunk of them already decoded into the first cache."""
+
+from collections.abc import Iterator
+from functools import reduce
+from itertools import islice
+from math import gcd
+from typing import Protocol
+
+from mxtile.cpu.isa import Isa
+from mxtile.cpu.jit.flow import Index, Pointer, at, index
+from mxtile.cpu.jit.vector import F32, I32, U8, U32, Value, maximum, minimum
+from mxtile.cpu.kernels import decode, numerics
+from mxtile.cpu.kernels.pairing import FOLD_BITS, Pairing
+from mxtile.cpu.records import GROUP, PANEL, Panel
+from mxtile.formats.elements import E8M0
+from mxtile.formats.strips import K_ALIGN, LINE, STRIP
+
+
+class Step(Protocol):
+    """One register of columns, over the values of K between two rescales."""
+
+    def scale(self) -> Value: ...
+
+    def offset(self) -> Value:
+        """How far the integer words lie above the weights, where zero points make that differ by column."""
+
+    def words(self, within: Value, count: int) -> Iterator[Value]:
+        """For `count` values, starting `within` the step. Each is emitted as it is taken, which spares registers."""
+
+
+class Weights(Protocol):
+    unroll: int  # values of K in one pass of the innermost loop
+
+    def step(self, k: Value, column: Index) -> Step: ...
+
+
+def largest_exponent(exponents: Value) -> Value:
+    """The largest of each lane's four bytes, in all four."""
+    return reduce(
+        lambda x, bits: maximum(x.view(U8), (x << bits | x >> 32 - bits).view(U8)).view(U32), (16, 8), exponents
+    )
+
+
+class Packed:
+    def __init__(self, isa: Isa, pairing: Pairing, folded: bool, panel: Panel[Value]) -> None:
+        self.isa, self.pairing, self.folded, self.panel = isa, pairing, folded, panel
+        self.unroll = min(pairing.step(folded), K_ALIGN)
+
+    def step(self, k: Value, column: Index) -> Step:
+        return _PackedStep(self, k, index(column))
+
+
+class _PackedStep:
+    def __init__(self, weights: Packed, k: Value, column: Value) -> None:
+        self.isa, self.pairing, self.k, panel = weights.isa, weights.pairing, k, weights.panel
+        self.encoding = self.pairing.b
+        # A short panel repeats its last strip; the epilogue ignores those columns.
+        offset = minimum(column // STRIP, (panel.columns - 1) // STRIP) * panel.stride + column % STRIP * 4
+        self.codes, self.scales, self.zeros = (at(plane) + offset for plane in panel[:3])
+        self.shifts = None
+        if weights.folded:
+            exponents = self._line(self.scales, k // GROUP)
+            self.top = largest_exponent(exponents)
+            below = self.top.view(U8) - exponents.view(U8)
+            self.shifts = U8(FOLD_BITS, below.lanes).generic("usub.sat", below).view(U32)
+
+    def _line(self, plane: Pointer, line: Value) -> Value:
+        return (plane + line * LINE).load(U32, self.isa.lanes)
+
+    def _of_block(self, plane: Pointer, bits: int, k: Value) -> Value:
+        position = k // self.encoding.block * bits if self.encoding.block else index(0)
+        return self._line(plane, position // 32) >> (position % 32).to(U32)
+
+    def _scale_at(self, k: Value) -> Value:
+        assert self.encoding.scale
+        return numerics.decode(self.isa, self.encoding.scale, self._of_block(self.scales, self.encoding.scale.bits, k))
+
+    def _zero_at(self, k: Value) -> Value:
+        return numerics.signed(self._of_block(self.zeros, 8, k), 8)
+
+    def scale(self) -> Value:
+        unit = self.pairing.unit(self.encoding)
+        if self.shifts is None:
+            return self._scale_at(self.k) * unit
+        return numerics.decode(self.isa, E8M0, self.top) * (unit / 2**FOLD_BITS)
+
+    def offset(self) -> Value:
+        return self._zero_at(self.k) + self.pairing.core.offset
+
+    def words(self, within: Value, count: int) -> Iterator[Value]:
+        core, element, k = self.pairing.core, self.encoding.element, self.k + within
+        per_line = 32 // element.bits
+        lines = (self._line(self.codes + k // per_line * LINE, index(j)) for j in range(count // per_line))
+        if core.integer:
+            shift = None if self.shifts is None else self.shifts >> (k % GROUP // 32 * 8).to(U32) & 255
+            return (word for raw in lines for word in decode.integer_words(self.isa, core, element, raw, shift))
+        zero = self._zero_at(self.k).to(F32) if self.encoding.zero_points and self.pairing.dots else None
+        words = (word for raw in lines for word in decode.float_words(self.isa, core, element, raw, zero))
+        return words if self.pairing.dots else self._dequantized(words, k, count)
+
+    def _dequantized(self, words: Iterator[Value], k: Value, count: int) -> Iterator[Value]:
+        run = gcd(self.encoding.block, count)  # values that surely share a block
+        for j in range(0, count, run):
+            zero = self._zero_at(k + j).to(F32) if self.encoding.zero_points else 0.0
+            scale = self._scale_at(k + j) if self.encoding.scale else 1.0
+            yield from (((word.view(F32) - zero) * scale).view(U32) for word in islice(words, run))
+
+
+class Decoded:
+    """A buffer of rows of PANEL words. Each step has its scales, its offsets, then its weights."""
+
+    def __init__(self, isa: Isa, pairing: Pairing, folded: bool, buffer: Pointer, start: Value) -> None:
+        self.isa, self.pairing, self.buffer, self.start = isa, pairing, buffer, start
+        self.size = pairing.step(folded)
+        self.unroll = min(self.size, 8 * pairing.core.depth)
+        self.header = pairing.b_rescaled + pairing.b_offsets
+
+    def step(self, k: Value, column: Index) -> "_DecodedStep":
+        rows = (k - self.start) // self.size * (self.header + self.size // self.pairing.core.depth)
+        return _DecodedStep(self, self.buffer + rows * (4 * PANEL) + column * 4)
+
+
+class _DecodedStep:
+    def __init__(self, weights: Decoded, start: Pointer) -> None:
+        self.pairing, self.lanes, self.header, self.start = weights.pairing, weights.isa.lanes, weights.header, start
+
+    def _row(self, row: Index) -> Pointer:
+        return self.start + row * (4 * PANEL)
+
+    def _word(self, within: Value, j: int) -> Pointer:
+        return self._row(within // self.pairing.core.depth) + (self.header + j) * (4 * PANEL)
+
+    def scale(self) -> Value:
+        return self._row(0).load(F32, self.lanes)
+
+    def offset(self) -> Value:
+        return self._row(self.header - 1).load(I32, self.lanes)
+
+    def words(self, within: Value, count: int) -> Iterator[Value]:
+        return (self._word(within, j).load(U32, self.lanes) for j in range(count // self.pairing.core.depth))
+
+    def copy_header(self, source: Step) -> None:
+        if self.pairing.b_rescaled:
+            self._row(0).store(source.scale())
+        if self.pairing.b_offsets:
+            self._row(self.header - 1).store(source.offset())
+
+    def copy_words(self, source: Step, within: Value, count: int) -> None:
+        for j, word in enumerate(source.words(within, count)):
+            self._word(within, j).store(word)

@@ -1,0 +1,55 @@
+"""Tensors as the records that kernels read."""
+
+import torch
+
+from mxtile.cpu.records import Rows
+from mxtile.formats import Format
+from mxtile.formats.strips import Encoding
+from mxtile.tensor import QuantizedTensor
+from mxtile.tensor.dtypes import dtype_of
+from mxtile.tensor.parts import row_factors, scales_shape
+
+Owners = list[object]  # whatever must outlive the addresses taken from it
+NO_ROWS = Rows(0, 0, 0, 0, 0, 0, 1, 1, 0, 0)
+
+
+def address(tensor: torch.Tensor | None, owners: Owners) -> int:
+    """Of a contiguous copy, if the tensor is not contiguous."""
+    if tensor is None:
+        return 0
+    owners.append(tensor := tensor.contiguous())
+    return tensor.data_ptr()
+
+
+def by_row(tensor: torch.Tensor) -> torch.Tensor:
+    """As a matrix whose rows are contiguous. It is a view where it can be."""
+    matrix = tensor if tensor.ndim == 2 else tensor.flatten(0, -2)
+    return matrix if matrix.stride(1) == 1 and not matrix.is_neg() else matrix.resolve_neg().contiguous()
+
+
+def plain_rows(tensor: torch.Tensor, owners: Owners) -> Rows[int]:
+    owners.append(matrix := by_row(tensor))
+    return Rows(matrix.data_ptr(), matrix.stride(0) * matrix.itemsize, 0, 0, 0, 0, 1, 1, 0, 0)
+
+
+def rows_of(q: QuantizedTensor, owners: Owners) -> Rows[int]:
+    """The rows of a tensor that is neither packed nor transposed."""
+    rows, format, shape = plain_rows(q.codes, owners), q.format, q.shape
+    if format.scale is None:
+        return rows
+    factors = None if q.global_scale is None else row_factors(q.global_scale, shape)
+    scales, zeros, height = address(q.scales, owners), address(q.zero_points, owners), shape[-2]
+    blocks, block_rows = format.grid(height, shape[-1])[1], format.extent(height, shape[-1])[0]
+    return Rows(rows.codes, rows.stride, scales, zeros, address(factors, owners), blocks, height, block_rows, 0, 0)
+
+
+def empty(format: Format, shape: tuple[int, ...], global_scale: torch.Tensor | None = None) -> QuantizedTensor:
+    assert format.scale
+    codes = torch.empty((*shape[:-1], format.element.size(shape[-1])), dtype=dtype_of(format.element), device="cpu")
+    scales = torch.empty(scales_shape(format, shape), dtype=dtype_of(format.scale), device="cpu")
+    return QuantizedTensor(format, shape, codes, scales, None, global_scale)
+
+
+def row_encoding(format: Format) -> Encoding:
+    """Of rows that a product quantizes, each on its own."""
+    return Encoding(format.element, format.scale, format.block[1] or 0, global_scale=format.two_level)

@@ -1,0 +1,5 @@
+"""Layers with quantized weights."""
+
+from mxtile.nn.experts import Experts
+
+__all__ = ["Experts"]

@@ -1,0 +1,56 @@
+"""The routed experts of a MoE layer."""
+
+import torch
+
+from mxtile.epilogue import Activation
+from mxtile.nn.module import QuantizedModule
+from mxtile.ops.moe import SILU, InputFormats, PreparedExperts, expert_weights
+from mxtile.ops.operands import Operand
+from mxtile.tensor import QuantizedTensor
+
+
+class Experts(QuantizedModule):
+    """y[t] = Σ weights[t, j] · expert ids[t, j] applied to x[t], as one fused operator.
+
+    `gate_up` is [E, 2I, H] with the gate's rows first, and `down` is [E, H, I]. Both are packed, and the originals
+    are not kept. `input_format` is what each product's inputs are quantized to: a format, None, "auto", or a pair
+    of these for the two products.
+    """
+
+    weight_names = ("gate_up", "down")
+    gate_up: QuantizedTensor
+    down: QuantizedTensor
+    gate_up_bias: torch.Tensor | None
+    down_bias: torch.Tensor | None
+
+    def __init__(
+        self,
+        gate_up: Operand,
+        down: Operand,
+        gate_up_bias: torch.Tensor | None = None,
+        down_bias: torch.Tensor | None = None,
+        activation: Activation = SILU,
+        input_format: InputFormats = "auto",
+    ) -> None:
+        super().__init__()
+        checked = expert_weights(gate_up, down, gate_up_bias, down_bias, activation, input_format)
+        self.activation, self.input_format = activation, input_format
+        self.num_experts, self.hidden_size, self.intermediate_size = checked.down.shape
+        self._set_weight("gate_up", checked.gate_up)
+        self._set_weight("down", checked.down)
+        for name, bias in (("gate_up_bias", checked.gate_up_bias), ("down_bias", checked.down_bias)):
+            self.register_buffer(name, None if bias is None else bias.clone())
+
+    def _sections(self, name: str) -> int:
+        return self.activation.halves if name == "gate_up" else 1
+
+    def forward(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """[T, H], [T, k], [T, k] to [T, H] in x's dtype. Ids of -1 and E contribute nothing."""
+        if self._prepared is None:
+            arguments = self.gate_up, self.down, self.gate_up_bias, self.down_bias, self.activation, self.input_format
+            self._prepared = PreparedExperts(expert_weights(*arguments))
+        return self._prepared(x, ids, weights)
+
+    def extra_repr(self) -> str:
+        sizes = f"experts={self.num_experts}, hidden={self.hidden_size}, intermediate={self.intermediate_size}"
+        return f"{sizes}, format={self.gate_up.format}, input_format={self.input_format}"

@@ -1,0 +1,1 @@
+"""The public operators: they check their arguments, then hand a problem to a back end."""

@@ -1,0 +1,125 @@
+"""The MoE layer."""
+
+from typing import Any
+
+import torch
+
+from mxtile.epilogue import Activation, SwiGLU
+from mxtile.ops import backends
+from mxtile.ops.operands import InputFormat, Operand, as_quantized, check_activation, resolve_input_format
+from mxtile.problems import ExpertWeights, Layer
+from mxtile.reference.moe import expert
+from mxtile.tensor.dtypes import FLOATS, check_tensor
+
+InputFormats = InputFormat | tuple[InputFormat, InputFormat]
+SILU = SwiGLU()
+_ID_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+def expert_weights(
+    gate_up: Operand,
+    down: Operand,
+    gate_up_bias: torch.Tensor | None,
+    down_bias: torch.Tensor | None,
+    activation: Activation,
+    input_format: InputFormats,
+) -> ExpertWeights:
+    gate_up = as_quantized("gate_up", gate_up)
+    down = as_quantized("down", down, gate_up.device)
+    if gate_up.ndim != 3 or not gate_up.numel():
+        raise ValueError(f"gate_up must have shape [E, 2I, H] with no empty axis, got {list(gate_up.shape)}")
+    experts, n, hidden = gate_up.shape
+    check_activation(activation, n, "gate_up")
+    expected = [experts, hidden, n // 2 if activation.gated else n]
+    if list(down.shape) != expected:
+        raise ValueError(
+            f"down must have shape {expected} to match gate_up's {list(gate_up.shape)}, got {list(down.shape)}"
+        )
+    biases = []
+    for name, bias, size in (("gate_up_bias", gate_up_bias, n), ("down_bias", down_bias, hidden)):
+        if bias is not None:
+            check_tensor(name, bias, FLOATS, down.device)
+            if bias.shape != (experts, size):
+                raise ValueError(f"{name} must have shape {[experts, size]}, got {list(bias.shape)}")
+        biases.append(None if bias is None else bias.detach().float().contiguous())
+    first, second = input_format if isinstance(input_format, tuple) and len(input_format) == 2 else (input_format,) * 2
+    formats = resolve_input_format(first, gate_up), resolve_input_format(second, down)
+    return ExpertWeights(gate_up, down, biases[0], biases[1], activation, formats)
+
+
+class PreparedExperts:
+    """Checked weights, and the back end's layer for each combination of types that has been seen."""
+
+    def __init__(self, weights: ExpertWeights) -> None:
+        self.weights, self._device, self._hidden = weights, weights.down.device, weights.down.shape[1]
+        self._layers: dict[Any, Layer] = {}
+
+    def __call__(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        check_tensor("x", x, FLOATS, self._device)
+        check_tensor("ids", ids, _ID_TYPES, self._device)
+        check_tensor("weights", weights, FLOATS, self._device)
+        shape, routing = x.shape, ids.shape
+        if len(shape) != 2 or shape[1] != self._hidden:
+            raise ValueError(f"x must have shape [tokens, {self._hidden}], got {list(shape)}")
+        if len(routing) != 2 or routing[0] != shape[0]:
+            raise ValueError(f"ids must have shape [{shape[0]}, k], a row for each token of x; got {list(routing)}")
+        if weights.shape != routing:
+            raise ValueError(f"weights must have the shape of ids, {list(routing)}; got {list(weights.shape)}")
+        if ids.dtype != torch.int64:
+            ids = ids.long()
+        if (x.requires_grad or weights.requires_grad) and torch.is_grad_enabled():
+            return _Differentiable.apply(self, x, ids, weights)
+        return self.run(x, ids, weights)
+
+    def run(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        if not ids.numel():
+            return torch.zeros_like(x)
+        key = x.dtype, weights.dtype, backends.settings()
+        layer = self._layers.get(key)
+        if layer is None:
+            layer = self._layers[key] = backends.backend(self._device).experts(self.weights, x.dtype, weights.dtype)
+        return layer(x, ids, weights)
+
+
+class _Differentiable(torch.autograd.Function):
+    """Gradients for the tokens and routing weights, recomputed by the reference with one expert expanded at a time."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, layer: PreparedExperts, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
+    ) -> torch.Tensor:
+        ctx.weights = layer.weights
+        ctx.save_for_backward(x, ids, weights)
+        return layer.run(x, ids, weights)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[None, torch.Tensor, None, torch.Tensor]:
+        x, ids, weights = ctx.saved_tensors
+        to_x, to_weights = torch.zeros_like(x, dtype=torch.float32), torch.zeros_like(weights)
+        for index in ids[(ids >= 0) & (ids < len(ctx.weights.down))].unique().tolist():
+            tokens, slots = torch.where(ids == index)
+            with torch.enable_grad():
+                inputs = x[tokens].detach().float().requires_grad_()
+                outputs = expert(ctx.weights, index, inputs)
+            gradient = upstream[tokens].float()
+            to_weights[tokens, slots] = (gradient * outputs).sum(-1).to(weights.dtype)
+            to_x.index_add_(0, tokens, torch.autograd.grad(outputs, inputs, gradient * weights[tokens, slots, None])[0])
+        return None, to_x.to(x.dtype), None, to_weights
+
+
+def moe(
+    x: torch.Tensor,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
+    gate_up: Operand,
+    down: Operand,
+    gate_up_bias: torch.Tensor | None = None,
+    down_bias: torch.Tensor | None = None,
+    activation: Activation = SILU,
+    input_format: InputFormats = "auto",
+) -> torch.Tensor:
+    """`mxtile.nn.Experts` as a function. It reads weights packed or not, and keeps no copy of them."""
+    return PreparedExperts(expert_weights(gate_up, down, gate_up_bias, down_bias, activation, input_format))(
+        x, ids, weights
+    )

@@ -1,0 +1,57 @@
+"""Checks that the products share."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from mxtile.epilogue import Activation
+from mxtile.formats import Format, get_format
+from mxtile.formats.elements import INT8
+from mxtile.tensor import QuantizedTensor
+from mxtile.tensor.dtypes import FLOAT_FORMATS, check_device, check_tensor
+
+Operand = QuantizedTensor | torch.Tensor
+InputFormat = str | Format | None
+
+AUTO_INT8 = get_format("int8", block=(1, 128))
+_PLAIN_FORMATS = {**FLOAT_FORMATS, torch.int8: Format("int8", INT8)}
+
+
+def as_quantized(name: str, operand: Operand, device: torch.device | None = None) -> QuantizedTensor:
+    """A plain tensor is wrapped, without a copy, in a format that has no scales."""
+    if isinstance(operand, QuantizedTensor):
+        if device is not None:
+            check_device(name, operand.device, device)
+        return operand
+    if not isinstance(operand, torch.Tensor):
+        raise TypeError(f"{name} must be a QuantizedTensor or a torch.Tensor, got {type(operand).__name__}")
+    check_tensor(name, operand, _PLAIN_FORMATS, device)
+    if operand.ndim > 1 and operand.stride(-1) != 1 and operand.stride(-2) == 1:
+        return QuantizedTensor(_PLAIN_FORMATS[operand.dtype], operand.mT.shape, operand.detach().mT).mT
+    return QuantizedTensor(_PLAIN_FORMATS[operand.dtype], operand.shape, operand.detach())
+
+
+def row_format(format: str | Format, name: str) -> Format:
+    """A format in which each row is quantized on its own, so that no row's result depends on another."""
+    format = get_format(format, argument=name)
+    if format.element.bits == 4 and (format.block[1] or 0) % 2:
+        raise ValueError(f"{name} must have blocks of even length for 4-bit elements, got {format.block}")
+    if format.scale and format.scale.bits == 16:
+        raise ValueError(f"{name} cannot have {format.scale.name} scales; use its preset, {format.name!r}")
+    return format if format.block[0] == 1 or not format.scale else replace(format, block=(1, format.block[1]))
+
+
+def resolve_input_format(format: InputFormat, w: QuantizedTensor) -> Format | None:
+    """ "auto" is int8 wherever the weights are small integers too, since byte dots are then the faster."""
+    if isinstance(format, str) and format == "auto":
+        encoding = w.encoding
+        return AUTO_INT8 if w.device.type == "cpu" and encoding.element.unit and encoding.block % 16 == 0 else None
+    return None if format is None else row_format(format, "input_format")
+
+
+def check_activation(activation: Any, n: int, name: str) -> None:
+    if not isinstance(activation, Activation):
+        raise TypeError(f"activation must be mxtile.SwiGLU(), GeGLU() or ReLU2(), got {activation!r}")
+    if activation.gated and n % 2:
+        raise ValueError(f"{name} must have an even number of outputs for a gated activation, got {n}")

@@ -1,0 +1,85 @@
+"""Checked descriptions of work, which `ops` builds and any back end runs."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from mxtile.epilogue import Activation
+from mxtile.formats import Format
+from mxtile.tensor import QuantizedTensor
+
+
+class Quantization(NamedTuple):
+    """Scales that are given are used as they are. A two-level format always comes with its global scale."""
+
+    format: Format
+    rule: str = "floor"
+    rounding: str = "nearest"
+    scales: torch.Tensor | None = None
+    zero_points: torch.Tensor | None = None
+    global_scale: torch.Tensor | None = None
+
+
+class Finish(NamedTuple):
+    """What happens to a product's sums. int32 output takes them unscaled; a format quantizes each row on its own."""
+
+    out: torch.dtype | Format
+    bias: torch.Tensor | None = None  # contiguous [N] or [B, N], int32 or float32
+    activation: Activation | None = None
+    onto: torch.Tensor | None = None  # an existing output to add to, in place
+
+    def columns(self, n: int) -> int:
+        return n // 2 if self.activation and self.activation.gated else n
+
+
+class Matmul(NamedTuple):
+    """The rows of `a` [..., M, K] times `w` [..., N, K] transposed, giving a matrix of `rows` rows.
+
+    With `ends`, run i of the rows meets matrix i and bias i, and rows after the last run give zeros. With `batch`,
+    each of its rows names the matrix of `a`, the matrix of `w` and the bias that give the next M rows of output.
+    """
+
+    a: QuantizedTensor
+    w: QuantizedTensor
+    rows: int
+    finish: Finish
+    input_format: Format | None = None
+    ends: torch.Tensor | None = None
+    batch: torch.Tensor | None = None
+    schedule: Any = "auto"
+    keep_order: bool = False  # each row's sums must not depend on the shape or the thread count
+
+
+class ExpertWeights(NamedTuple):
+    gate_up: QuantizedTensor
+    down: QuantizedTensor
+    gate_up_bias: torch.Tensor | None  # contiguous float32
+    down_bias: torch.Tensor | None
+    activation: Activation
+    input_formats: tuple[Format | None, Format | None]
+
+
+Layer = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+class Backend(Protocol):
+    def quantize(self, x: torch.Tensor, how: Quantization) -> QuantizedTensor: ...
+    def dequantize(self, q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor: ...
+    def pack(self, q: QuantizedTensor, sections: int) -> QuantizedTensor: ...
+    def matmul(self, problem: Matmul) -> torch.Tensor | QuantizedTensor: ...
+
+    def finish(
+        self, sums: torch.Tensor, row_scales: torch.Tensor | None, column_scales: torch.Tensor | None, how: Finish
+    ) -> torch.Tensor: ...
+
+    def experts(self, weights: ExpertWeights, dtype: torch.dtype, routing_dtype: torch.dtype) -> Layer:
+        """A function of tokens, int64 ids and routing weights of these types."""
+
+
+def bad_id(ids: torch.Tensor, slot: int, experts: int) -> ValueError:
+    token, position = divmod(slot, ids.shape[1])
+    return ValueError(
+        f"ids must be experts from 0 to {experts - 1}, or -1 or {experts} for none; "
+        f"got ids[{token}, {position}] = {int(ids[token, position])}"
+    )

@@ -1,0 +1,7 @@
+"""Every operator in plain PyTorch: the definition of the results, and the back end for other devices."""
+
+from mxtile.reference.conversion import dequantize, pack, quantize
+from mxtile.reference.moe import experts
+from mxtile.reference.products import finish, matmul
+
+__all__ = ["dequantize", "experts", "finish", "matmul", "pack", "quantize"]

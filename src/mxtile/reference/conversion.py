@@ -1,0 +1,53 @@
+"""Quantizing and dequantizing. Tensors here have at least two axes, and are not transposed."""
+
+import torch
+
+from mxtile.formats import Format
+from mxtile.problems import Quantization
+from mxtile.reference import codes, scales
+from mxtile.tensor import QuantizedTensor
+from mxtile.tensor.dtypes import dtype_of
+from mxtile.tensor.parts import row_factors
+
+
+def quantize(x: torch.Tensor, how: Quantization) -> QuantizedTensor:
+    format = how.format
+    assert format.scale
+    chosen = scales.choose(x, how)
+    scale = scales.per_value(format, codes.decode(format.scale, chosen), x.shape)
+    if how.global_scale is not None:
+        scale = scale * row_factors(how.global_scale, x.shape).unsqueeze(-1)
+    zero = 0 if how.zero_points is None else scales.per_value(format, how.zero_points, x.shape)
+    encoded = codes.encode(format.element, x.float() / scales.divisor(scale), how.rounding, zero)
+    return QuantizedTensor(
+        format, x.shape, codes.gather(format.element, encoded), chosen, how.zero_points, how.global_scale
+    )
+
+
+def quantize_rows(x: torch.Tensor, format: Format) -> QuantizedTensor:
+    """Each row on its own, as products quantize their inputs and outputs."""
+    if format.scale is None:
+        return QuantizedTensor(format, x.shape, x.to(dtype_of(format.element)))
+    scale = scales.global_scale(format, x, by_row=True) if format.two_level else None
+    return quantize(x, Quantization(format, global_scale=scale))
+
+
+def elements(q: QuantizedTensor) -> torch.Tensor:
+    """float32 values before any scale."""
+    format, zero_points = q.format, q.zero_points
+    values = codes.decode(format.element, codes.spread(format.element, q.codes, q.shape[-1]))
+    return values if zero_points is None else values - scales.per_value(format, zero_points, q.shape)
+
+
+def dequantize(q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
+    format = q.format
+    values = elements(q).to(torch.promote_types(dtype, torch.float32))
+    if format.scale:
+        values = values * scales.per_value(format, codes.decode(format.scale, q.scales), q.shape)
+    if q.global_scale is not None:
+        values = values * row_factors(q.global_scale, q.shape).unsqueeze(-1)
+    return values.to(dtype)
+
+
+def pack(q: QuantizedTensor, sections: int) -> QuantizedTensor:
+    return q

@@ -1,0 +1,95 @@
+"""Matrix products and their epilogue."""
+
+from collections.abc import Iterator
+from typing import Any, cast
+
+import torch
+
+from mxtile.epilogue import Activation, Math
+from mxtile.formats import Format
+from mxtile.formats.elements import INT8
+from mxtile.problems import Finish, Matmul
+from mxtile.reference.conversion import dequantize, elements, quantize_rows
+from mxtile.tensor import QuantizedTensor
+
+
+def _wide(device: torch.device) -> torch.dtype:
+    return torch.float64 if device.type in ("cpu", "cuda") else torch.float32
+
+
+def values(q: QuantizedTensor, scaled: bool = True) -> torch.Tensor:
+    """In the widest float type that the device has."""
+    wide = _wide(q.device)
+    dense = dequantize(q.stored, wide) if scaled else elements(q.stored).to(wide)
+    return dense.mT if q.transposed else dense
+
+
+def activate(sums: torch.Tensor, activation: Activation | None) -> torch.Tensor:
+    if activation is None:
+        return sums
+    parts: Any = (sums,)
+    if activation.gated:
+        parts = (sums[..., 0::2], sums[..., 1::2]) if activation.pairs_adjacent else sums.tensor_split(2, -1)
+    return activation.apply(cast(Math, torch), *parts)
+
+
+def finish(
+    sums: torch.Tensor, row_scales: torch.Tensor | None, column_scales: torch.Tensor | None, how: Finish
+) -> torch.Tensor:
+    """Sums [M, N] to outputs of a plain type."""
+    assert isinstance(how.out, torch.dtype)
+    x, bias = sums.to(_wide(sums.device)), how.bias
+    if bias is not None and bias.dtype == torch.int32:
+        x, bias = x + bias, None
+    if row_scales is not None:
+        x = x * row_scales.unsqueeze(-1)
+    if column_scales is not None:
+        x = x * column_scales
+    x = activate(x if bias is None else x + bias, how.activation)
+    x = x if how.onto is None else x + how.onto
+    return x.to(how.out) if how.out == torch.int32 else x.float().to(how.out)
+
+
+def _matrix(q: QuantizedTensor, index: int) -> QuantizedTensor:
+    return q[tuple(map(int, torch.unravel_index(torch.tensor(index), q.shape[:-2])))] if q.ndim > 2 else q
+
+
+def _row_scales(q: QuantizedTensor) -> torch.Tensor:
+    """Of a matrix whose scales are constant along K: the values of a column of ones."""
+    stored, format = q.stored, q.format
+    shape = (1, stored.shape[1]) if q.transposed else (stored.shape[0], 1)
+    ones = torch.ones(shape, dtype=torch.int8, device=q.device)
+    unit = Format("int8", INT8, format.block, format.scale)
+    return values(QuantizedTensor(unit, shape, ones, stored.scales, None, q.global_scale)).flatten()
+
+
+def _runs(p: Matmul) -> Iterator[tuple[int, slice, slice, int, int]]:
+    """(matrix of a, its rows, rows of output, matrix of w, row of bias)"""
+    m = p.a.shape[-2]
+    if p.batch is not None:
+        for i, (a, w, bias) in enumerate(p.batch.tolist()):
+            yield a, slice(m), slice(i * m, (i + 1) * m), w, bias
+    else:
+        ends = [m] if p.ends is None else p.ends.tolist()
+        for i, (start, end) in enumerate(zip([0, *ends], ends)):
+            if end > start:
+                yield 0, slice(start, end), slice(start, end), i, i
+
+
+def matmul(p: Matmul) -> torch.Tensor | QuantizedTensor:
+    how, a = p.finish, p.a
+    dtype = how.out if isinstance(how.out, torch.dtype) else torch.float32
+    shape = p.rows, how.columns(p.w.shape[-2])
+    out = torch.zeros(shape, dtype=dtype, device=a.device) if how.onto is None else how.onto
+    if p.input_format:
+        a = quantize_rows(values(a).float(), p.input_format)
+    exact, late = dtype == torch.int32, how.bias is not None and how.bias.dtype == torch.int32
+    for a_index, rows, out_rows, w_index, bias_row in _runs(p):
+        left, right = _matrix(a, a_index), _matrix(p.w, w_index)
+        sums = values(left, not (exact or late))[rows] @ values(right, not (exact or late)).mT
+        scales = (_row_scales(left)[rows], _row_scales(right)) if late and not exact else (None, None)
+        bias = how.bias[bias_row] if how.bias is not None and how.bias.ndim > 1 else how.bias
+        out[out_rows] = finish(
+            sums, *scales, Finish(dtype, bias, how.activation, None if how.onto is None else out[out_rows])
+        )
+    return quantize_rows(out, how.out) if isinstance(how.out, Format) else out
