@@ -24,8 +24,17 @@ def native(function: F) -> F:
     return register_jitable(**_OPTIONS)(function)
 
 
-def entry(function: Callable[[int], None]) -> Any:
-    return numba.cfunc(types.void(types.int64), **_OPTIONS)(function)
+def to_ir(work: Callable[[int], None], entry: str) -> str:
+    """A module whose `entry` calls `work`. Numba's own wrapper reports errors to Python, which no driver raises."""
+    compiled = numba.cfunc(types.void(types.int64), **_OPTIONS)(work)
+    inner = compiled.native_name.removeprefix("cfunc.")
+    return f"""{compiled.inspect_llvm()}
+        define void @{entry}(i64 %job) {{
+            %result = alloca ptr
+            %error = alloca ptr
+            call i32 @"{inner}"(ptr %result, ptr %error, i64 %job)
+            ret void
+        }}"""
 
 
 for _shared in (strips.ceil_div, strips.round_up, jobs.moe_scratch, jobs.batch_rows):

@@ -4,6 +4,7 @@ Both arrive as LLVM IR: emitters write it with the vector builder, and Numba wri
 share one target, so an instruction-set cap binds all of the code, and one cache, so a warm start never imports Numba.
 """
 
+import ctypes
 import inspect
 import os
 import threading
@@ -24,6 +25,8 @@ _lock = threading.RLock()
 _loaded: dict[Hashable, tuple[int, llvm.ExecutionEngine]] = {}  # an engine owns its code, so it is kept for good
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+for _name in ("memcpy", "memmove", "memset"):  # all that generated code calls by name
+    llvm.add_symbol(_name, ctypes.cast(getattr(ctypes.CDLL(None), _name), ctypes.c_void_p).value)
 
 
 def _argument(kind: Any, words: Iterator[Value]) -> Any:
@@ -66,13 +69,11 @@ def target(features: tuple[str, ...]) -> llvm.TargetMachine:
     return machine.create_target_machine("generic", flags, opt=3, reloc="pic", codemodel="small", jit=True)
 
 
-def optimize(source: str, machine: llvm.TargetMachine, entry: str = _ENTRY) -> llvm.ModuleRef:
+def optimize(source: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     module = llvm.parse_assembly(source)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     for function in module.functions:
-        if function.name == entry:
-            function.name = _ENTRY
-        elif not function.is_declaration:
+        if function.name != _ENTRY and not function.is_declaration:
             function.linkage = "internal"
     module.verify()
     options = llvm.create_pipeline_tuning_options(speed_level=2)
@@ -82,15 +83,14 @@ def optimize(source: str, machine: llvm.TargetMachine, entry: str = _ENTRY) -> l
     return module
 
 
-def _load(identity: Hashable, features: tuple[str, ...], build: Callable[[], tuple[str, str]]) -> int:
+def _load(identity: Hashable, features: tuple[str, ...], build: Callable[[], str]) -> int:
     with _lock:
         if identity not in _loaded:
             key = cache.key(f"{llvm.get_process_triple()} {identity}")
             machine = target(features)
             code = cache.load(key)
             if code is None:
-                source, entry = build()
-                code = machine.emit_object(optimize(source, machine, entry))
+                code = machine.emit_object(optimize(build(), machine))
                 cache.store(key, code)
             # llvmlite's memory manager keeps code and constants together, as the small code model needs.
             engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)
@@ -103,14 +103,14 @@ def _load(identity: Hashable, features: tuple[str, ...], build: Callable[[], tup
 def kernel(emitter: Emitter, isa: Any, *constants: Hashable) -> int:
     """The address of an emitter's code. It takes the instruction set, then its constants, whose reprs name it."""
     identity = emitter.__module__, emitter.__name__, isa, constants
-    return _load(identity, isa.features, lambda: (emit(emitter, isa, *constants), _ENTRY))
+    return _load(identity, isa.features, lambda: emit(emitter, isa, *constants))
 
 
 def driver(name: str, isa: Any) -> int:
     """The address of the function that each thread of a team runs: `work(job)` in the module `drivers.<name>`."""
 
-    def build() -> tuple[str, str]:
-        function = import_module("mxtile.cpu.drivers.native").entry(import_module(f"mxtile.cpu.drivers.{name}").work)
-        return function.inspect_llvm(), function.native_name
+    def build() -> str:
+        native, module = (import_module(f"mxtile.cpu.drivers.{module}") for module in ("native", name))
+        return native.to_ir(module.work, _ENTRY)
 
     return _load((name, isa), isa.features, build)
