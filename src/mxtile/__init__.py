@@ -1,9 +1,33 @@
 """Quantized matrix products and fused Mixture-of-Experts layers for PyTorch."""
 
-from mxtile import nn
+from mxtile import nn, schedule
 from mxtile.epilogue import GeGLU, ReLU2, SwiGLU
 from mxtile.formats import FORMATS, Format, get_format
 from mxtile.models import from_pretrained
 from mxtile.ops.conversion import quantize
+from mxtile.ops.grouped import dequant_swiglu, grouped_matmul
+from mxtile.ops.linear import linear
+from mxtile.ops.matmul import matmul
 from mxtile.ops.moe import moe
+from mxtile.ops.route import route
 from mxtile.tensor import QuantizedTensor
+
+__all__ = [
+    "FORMATS",
+    "Format",
+    "GeGLU",
+    "QuantizedTensor",
+    "ReLU2",
+    "SwiGLU",
+    "dequant_swiglu",
+    "from_pretrained",
+    "get_format",
+    "grouped_matmul",
+    "linear",
+    "matmul",
+    "moe",
+    "nn",
+    "quantize",
+    "route",
+    "schedule",
+]

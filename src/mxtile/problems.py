@@ -1,12 +1,13 @@
 """Checked descriptions of work, which `ops` builds and any back end runs."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
 from mxtile.epilogue import Activation
 from mxtile.formats import Format
+from mxtile.schedule import Schedule
 from mxtile.tensor import QuantizedTensor
 
 
@@ -36,7 +37,7 @@ class Finish(NamedTuple):
 class Matmul(NamedTuple):
     """The rows of `a` [..., M, K] times `w` [..., N, K] transposed, giving a matrix of `rows` rows.
 
-    With `ends`, run i of the rows meets matrix i and bias i, and rows after the last run give zeros. With `batch`,
+    Alone, every row meets the one matrix of `w`. With `ends`, run i of the rows meets matrix i and bias i, and rows after the last run give zeros. With `batch`,
     each of its rows names the matrix of `a`, the matrix of `w` and the bias that give the next M rows of output.
     """
 
@@ -45,9 +46,9 @@ class Matmul(NamedTuple):
     rows: int
     finish: Finish
     input_format: Format | None = None
-    ends: torch.Tensor | None = None
+    ends: list[int] | None = None
     batch: torch.Tensor | None = None
-    schedule: Any = "auto"
+    schedule: Schedule | None = None  # None: the cost model chooses
     keep_order: bool = False  # each row's sums must not depend on the shape or the thread count
 
 
@@ -58,8 +59,10 @@ class ExpertWeights(NamedTuple):
     down_bias: torch.Tensor | None
     activation: Activation
     input_formats: tuple[Format | None, Format | None]
+    schedule: Schedule | None = None
 
 
+Linear = Callable[[torch.Tensor, torch.Tensor | None], torch.Tensor]
 Layer = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 
@@ -72,6 +75,9 @@ class Backend(Protocol):
     def finish(
         self, sums: torch.Tensor, row_scales: torch.Tensor | None, column_scales: torch.Tensor | None, how: Finish
     ) -> torch.Tensor: ...
+
+    def linear(self, w: QuantizedTensor, dtype: torch.dtype, biased: bool, input_format: Format | None) -> Linear:
+        """A function of inputs [..., K] that are not empty, and a contiguous float32 bias or None."""
 
     def experts(self, weights: ExpertWeights, dtype: torch.dtype, routing_dtype: torch.dtype) -> Layer:
         """A function of tokens, int64 ids and routing weights of these types."""

@@ -1,4 +1,4 @@
-"""Quantizing, dequantizing and packing. Tensors here have at least two axes, and are not transposed."""
+"""Quantizing, dequantizing, packing, and the epilogue alone. Tensors here have at least two axes, and are not transposed."""
 
 from math import prod
 
@@ -10,23 +10,24 @@ from mxtile.cpu import operands, product, team
 from mxtile.cpu.jit.compiler import driver, kernel
 from mxtile.cpu.jobs import HEADER, PackJob, RowsJob
 from mxtile.cpu.kernels import quantize as kernels
-from mxtile.cpu.memory import Record, allocate, scratch, words
+from mxtile.cpu.kernels.finish import Epilogue, finish_rows
+from mxtile.cpu.memory import Record, allocate, scratch
 from mxtile.cpu.operands import Owners
 from mxtile.formats.elements import E8M0, FP32
 from mxtile.formats.strips import STRIP, ceil_div
-from mxtile.problems import Quantization
+from mxtile.problems import Finish, Quantization
 from mxtile.reference import scales
 from mxtile.tensor import PackedTensor, QuantizedTensor
-from mxtile.tensor.dtypes import FLOATS
+from mxtile.tensor.dtypes import FLOATS, PLAIN
 
 _WIDEST = 1 << 16  # values in a work item, where a row can be divided
 
 
 def _run(name: str, job: tuple, values: int) -> None:
     if values:
-        code, base = driver(name, isas.current()), scratch.reserve(HEADER)
-        scratch.post(words(job))
-        team.run(code, base, min(torch.get_num_threads(), ceil_div(values, 1 << 15)))
+        code, space = driver(name, isas.current()), scratch.reserve(HEADER)
+        space.post(job)
+        team.run(code, space.address, min(torch.get_num_threads(), ceil_div(values, 1 << 15)))
 
 
 def _convert(
@@ -63,6 +64,24 @@ def dequantize(q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
         return reference.dequantize(q, dtype)
     out = allocate(q.numel() * dtype.itemsize).view(dtype).view(q.shape)
     _convert(kernel(kernels.dequantize, isas.current(), q.encoding, FLOATS[dtype]), q.unpack(), out, 64)
+    return out
+
+
+def finish(
+    sums: torch.Tensor, row_scales: torch.Tensor | None, column_scales: torch.Tensor | None, how: Finish
+) -> torch.Tensor:
+    assert isinstance(how.out, torch.dtype)
+    rows, columns = len(sums), how.columns(sums.shape[1])
+    out = torch.empty(rows, columns, dtype=how.out, device="cpu")
+    bias = None if how.bias is None else PLAIN[how.bias.dtype]
+    factors = row_scales is not None, column_scales is not None
+    code = kernel(
+        finish_rows, isas.current(), Epilogue(PLAIN[sums.dtype], PLAIN[how.out], *factors, bias, how.activation)
+    )
+    owners: Owners = []
+    by_row, by_column, offsets = (operands.address(t, owners) for t in (row_scales, column_scales, how.bias))
+    source = operands.plain_rows(sums, owners)._replace(factors=by_row, scales=by_column, zeros=offsets)
+    _run("rows", RowsJob(code, rows, columns, columns, source, operands.plain_rows(out, owners)), rows * columns)
     return out
 
 

@@ -9,7 +9,7 @@ from mxtile.schedule.tiles import Tiling
 MAX_ROWS = 256  # in a work item
 
 # A call's scratch starts with these counters, a cache line each, then its job.
-CLAIMED, THREADS, READY, FINISHED, RESULT, JOB = range(0, 6 * 64, 64)
+THREADS, PREPARING, READY, CLAIMED, FINISHED, CLOSING, RESULT, JOB = range(0, 8 * 64, 64)
 HEADER = 2048
 
 # Each thread's own scratch.
@@ -51,8 +51,8 @@ class Product(NamedTuple):
     folds: int
     matrix_strips: int
     strip_bytes: int  # when not packed, of the strips in a thread's scratch
-    scales_at: int
     zeros_at: int
+    codes_at: int
     code_bits: int
     scale_bits: int
     block: int
@@ -68,6 +68,8 @@ class Layer(NamedTuple):
     down_bias: int
     combine: int
     experts: int
+    token_bytes: int  # in a row of x or of the output
+    weight_bytes: int  # in a routing weight
     x_bytes: int  # in a staged token
     h_bytes: int  # in a staged intermediate
     float_bytes: int  # in an intermediate that waits for its whole row
@@ -82,13 +84,13 @@ class Layer(NamedTuple):
 class MoeJob(NamedTuple):
     layer: int
     threads: int
-    tokens: int
     top_k: int
     x: int
-    x_stride: int
     ids: int
     weights: int
     out: int
+    first: int  # token of this chunk
+    tokens: int
 
 
 class MoeScratch(NamedTuple):
@@ -131,25 +133,42 @@ def moe_scratch(base: int, layer: Layer, threads: int, tokens: int, top_k: int) 
     return MoeScratch(base + HEADER, positions, positions + 8 * routes, runs, counters, x, h, floats, y, own, end)
 
 
-class MatmulJob(NamedTuple):
+class Setup(NamedTuple):
+    """A product of one shape. Places in scratch are offsets from its start."""
+
     product: int
-    bias: int
     add: int  # sums two tiles of totals
     relax: int
     m: int  # rows of the inputs
-    groups: int  # the address of Group records; 0 for one matrix
-    group_count: int
-    staged: int  # 0 if each item stages its own inputs
-    staged_bytes: int
+    rows: int  # of the output
+    staged: int  # 0 if each item stages its own inputs, in its thread's scratch at `own_staged`
+    own_staged: int
+    staged_bytes: int  # in a row
     group_bytes: int
-    queues: int  # a counter for each worker, then for each cut tile, then for each row of tiles
+    counters: int  # how many: one for each worker's queue, then one for each tile in the workspace
     partials: int
     partial_bytes: int
-    threads: int  # the address of their scratch
-    thread_bytes: int
     floats: int  # outputs that wait for their whole row
+    threads: int
+    thread_bytes: int
     input: Conversion
     tiling: Tiling
+
+
+class Wave(NamedTuple):
+    """Items whose partial sums fit the workspace together."""
+
+    start: int
+    stop: int
+    first_cut: int  # the tile whose sums come first there
+
+
+class MatmulJob(NamedTuple):
+    setup: int
+    bias: int
+    groups: int  # the address of Group records; 0 for one matrix
+    group_count: int
+    wave: Wave
     a: Rows[int]
     out: Rows[int]
 

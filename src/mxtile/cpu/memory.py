@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from mxtile.cpu.jobs import JOB
+from mxtile.formats.strips import round_up
 
 _HUGE_PAGE = 2 << 20
 SCRATCH_BUDGET = 128 << 20  # for what grows with the rows; longer batches go in chunks
@@ -42,28 +43,34 @@ class Record:
 
 
 @cache
-def _header(count: int) -> struct.Struct:
+def header(count: int) -> struct.Struct:
+    """Zeroed counters, then a job of this many words."""
     return struct.Struct(f"{JOB}x{count}q")
 
 
+class Space:
+    def __init__(self, size: int) -> None:
+        tensor = allocate(round_up(size, 64))
+        self.size, self.address, self.bytes = len(tensor), tensor.data_ptr(), tensor.numpy().data
+        self.words = self.bytes.cast("q")
+
+    def post(self, job: Iterable[Any]) -> None:
+        flat = words(job)
+        header(len(flat)).pack_into(self.bytes, 0, *flat)
+
+
 class _Scratch(threading.local):
-    size = 0
+    space: Space | None = None
 
-    def reserve(self, size: int) -> int:
-        """The address of at least this many bytes, the caller's until its next call."""
-        if size > self.size:
-            self.size, self.bytes = 0, np.empty(0, np.uint8)  # frees the old buffer first
-            self.bytes = allocate(size + size // 4).numpy()
-            self.size, self.address = len(self.bytes), self.bytes.ctypes.data
-        return self.address
-
-    def post(self, job: Iterable[int]) -> None:
-        """Zero the counters and write a job's words after them."""
-        flat = tuple(job)
-        _header(len(flat)).pack_into(self.bytes.data, 0, *flat)
-
-    def word(self, offset: int) -> int:
-        return struct.unpack_from("q", self.bytes.data, offset)[0]
+    def reserve(self, size: int) -> Space:
+        """At least this many bytes, the caller's until its next call. More than the budget allows is not kept."""
+        space = self.space
+        if space is None or size > space.size:
+            if size > 2 * SCRATCH_BUDGET:
+                return Space(size)
+            space = self.space = None  # frees the old buffer first
+            space = self.space = Space(size + size // 4)
+        return space
 
 
 scratch = _Scratch()

@@ -1,21 +1,30 @@
 """The fused MoE layer: everything that can be is prepared once, so that a call is one job for the team."""
 
+from dataclasses import replace
+
 import torch
 
 from mxtile.cpu import isa as isas
 from mxtile.cpu import operands, product, team
 from mxtile.cpu.jit.compiler import driver, kernel
-from mxtile.cpu.jobs import RESULT, SPARE, Layer, moe_scratch, spare_bytes
+from mxtile.cpu.jobs import RESULT, SPARE, Conversion, Layer, MoeJob, moe_scratch, spare_bytes
 from mxtile.cpu.kernels.combine import combine
-from mxtile.cpu.kernels.pairing import pair
-from mxtile.cpu.memory import SCRATCH_BUDGET, Record, scratch
+from mxtile.cpu.kernels.pairing import Pairing, pair
+from mxtile.cpu.memory import SCRATCH_BUDGET, Record, header, scratch
 from mxtile.cpu.operands import Owners
 from mxtile.cpu.records import TILE
+from mxtile.epilogue import Activation
 from mxtile.formats.elements import FP32
-from mxtile.formats.strips import Encoding, round_up
+from mxtile.formats.strips import Encoding, ceil_div, round_up
 from mxtile.problems import ExpertWeights, bad_id
-from mxtile.schedule.tiles import ROW_MAJOR, Tiling
+from mxtile.schedule.options import Schedule, Shape
+from mxtile.schedule.resolve import resolve
+from mxtile.schedule.tiles import Tiling
 from mxtile.tensor.dtypes import FLOATS
+
+# An expert with many rows passes them all over a band of its weights while that band is in the shared cache.
+_SCHEDULE = Schedule(order="swizzle", band=8)
+_JOB = header(len(MoeJob._fields))
 
 
 class FusedExperts:
@@ -37,8 +46,12 @@ class FusedExperts:
         )
         rows = min(product.blocking(isa, first, hidden).rows, product.blocking(isa, second, inter).rows)
 
-        def tiling(n: int, k: int, width: int) -> Tiling:
-            return Tiling(1, 0, n, k, rows, width, ROW_MAJOR, 1, even_m=1, align_m=isa.tile[0])
+        def tiling(pairing: Pairing, n: int, k: int, activation: Activation | None, output: Conversion) -> Tiling:
+            device = product.device(isa, pairing, k, activation, output, packed=True)
+            schedule = weights.schedule or _SCHEDULE
+            if schedule.tile:  # its width counts rows of weights, which a gate halves
+                schedule = replace(schedule, tile=(schedule.tile[0], schedule.tile[1] * device.tile[1] // TILE))
+            return resolve(schedule, Shape(1, n, k), device._replace(tile=(rows, device.tile[1])))
 
         self._layer = layer = Layer(
             products[0].address,
@@ -47,6 +60,8 @@ class FusedExperts:
             operands.address(biases[1], owners),
             kernel(combine, isa, element, FLOATS[routing_dtype]),
             experts,
+            token_bytes=element.size(hidden),
+            weight_bytes=routing_dtype.itemsize,
             x_bytes=first.row_bytes(hidden),
             h_bytes=second.row_bytes(inter),
             float_bytes=round_up(4 * inter, 64) * between.whole_rows,
@@ -54,28 +69,33 @@ class FusedExperts:
             thread_bytes=round_up(SPARE + max(map(spare_bytes, (hidden, inter, TILE))), 4096),
             relax=team.RELAX,
             input=product.conversion(isa, x, staged_x, first),
-            first=tiling(inter, hidden, TILE // 2 if activation.gated else TILE),
-            second=tiling(hidden, inter, TILE),
+            first=tiling(first, inter, hidden, activation, between),
+            second=tiling(second, hidden, inter, None, product.NO_CONVERSION),
         )
         self._record, self._driver = Record(layer, products, owners), driver("moe", isa)
-        self._route_bytes = layer.h_bytes + layer.float_bytes + layer.y_bytes + 16
+        self._last: tuple[tuple[int, ...], int, int] = (), 0, 0
+
+    def _chunking(self, tokens: int, top_k: int, threads: int) -> tuple[int, int]:
+        """Tokens in a chunk, and the scratch that they take."""
+        layer = self._layer
+        route_bytes = layer.h_bytes + layer.float_bytes + layer.y_bytes + 16
+        chunk = ceil_div(tokens, ceil_div(tokens * (layer.x_bytes + top_k * route_bytes), SCRATCH_BUDGET))
+        return chunk, moe_scratch(0, layer, threads, chunk, top_k).end
 
     def __call__(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        x, ids, weights = operands.by_row(x), ids.contiguous(), weights.contiguous()
-        out = torch.empty_like(x, memory_format=torch.contiguous_format)
-        (tokens, top_k), layer, threads = ids.shape, self._layer, torch.get_num_threads()
-        chunks = -(-tokens * (layer.x_bytes + top_k * self._route_bytes) // SCRATCH_BUDGET)
-        chunk = -(-tokens // chunks)
-        base = scratch.reserve(moe_scratch(0, layer, threads, chunk, top_k).end)
-        stride = x.stride(0) * x.itemsize
+        """A call at one token is over in a tenth of a millisecond, so every line here shows."""
+        if not (x.is_contiguous() and ids.is_contiguous() and weights.is_contiguous()):
+            x, ids, weights = x.contiguous(), ids.contiguous(), weights.contiguous()
+        out = torch.empty_like(x)
+        (tokens, top_k), threads = ids.shape, torch.get_num_threads()
+        if (last := self._last)[0] != (tokens, top_k, threads):
+            last = self._last = (tokens, top_k, threads), *self._chunking(tokens, top_k, threads)
+        _, chunk, size = last
+        space = scratch.reserve(size)
+        job = self._record.address, threads, top_k, x.data_ptr(), ids.data_ptr(), weights.data_ptr(), out.data_ptr()
         for token in range(0, tokens, chunk):
-            slot = token * top_k
-            scratch.post((
-                self._record.address, threads, min(chunk, tokens - token), top_k,
-                x.data_ptr() + token * stride, stride, ids.data_ptr() + 8 * slot,
-                weights.data_ptr() + slot * weights.itemsize, out.data_ptr() + token * x.shape[1] * x.itemsize,
-            ))  # fmt: skip
-            team.run(self._driver, base, threads)
-            if wrong := scratch.word(RESULT):
-                raise bad_id(ids, slot + wrong - 1, layer.experts)
+            _JOB.pack_into(space.bytes, 0, *job, token, min(chunk, tokens - token))
+            team.run(self._driver, space.address, threads)
+            if wrong := space.words[RESULT // 8]:
+                raise bad_id(ids, token * top_k + wrong - 1, self._layer.experts)
         return out

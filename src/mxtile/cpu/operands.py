@@ -4,9 +4,11 @@ import torch
 
 from mxtile.cpu.records import Rows
 from mxtile.formats import Format
+from mxtile.formats.elements import INT8
 from mxtile.formats.strips import Encoding
+from mxtile.problems import Finish
 from mxtile.tensor import QuantizedTensor
-from mxtile.tensor.dtypes import dtype_of
+from mxtile.tensor.dtypes import bits, dtype_of
 from mxtile.tensor.parts import row_factors, scales_shape
 
 Owners = list[object]  # whatever must outlive the addresses taken from it
@@ -50,6 +52,22 @@ def empty(format: Format, shape: tuple[int, ...], global_scale: torch.Tensor | N
     return QuantizedTensor(format, shape, codes, scales, None, global_scale)
 
 
+def output(how: Finish, shape: tuple[int, int], filled: int) -> torch.Tensor | QuantizedTensor:
+    """A product's output, with zeros after the rows that will be `filled`."""
+    if how.onto is not None:
+        return how.onto
+    out = empty(how.out, shape) if isinstance(how.out, Format) else torch.empty(shape, dtype=how.out, device="cpu")
+    if filled < shape[0]:
+        for part in (out,) if isinstance(out, torch.Tensor) else (out.codes, out.scales):
+            bits(part)[filled:] = 0
+    return out
+
+
 def row_encoding(format: Format) -> Encoding:
     """Of rows that a product quantizes, each on its own."""
     return Encoding(format.element, format.scale, format.block[1] or 0, global_scale=format.two_level)
+
+
+def unscaled(encoding: Encoding) -> Encoding:
+    element = INT8 if encoding.element.bits == 8 else encoding.element
+    return Encoding(element, None, encoding.block * encoding.zero_points, encoding.zero_points)

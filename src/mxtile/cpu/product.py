@@ -1,6 +1,7 @@
 """Assembles a product from its parts: a pairing, a main loop, an epilogue, and the conversions on either side."""
 
 from functools import cache
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -21,8 +22,10 @@ from mxtile.epilogue import Activation
 from mxtile.formats.elements import FP32, INT32, Element
 from mxtile.formats.strips import LINE, STRIP, Encoding, ceil_div, round_up
 from mxtile.reference import codes, scales
+from mxtile.schedule.options import Device
 from mxtile.tensor import PackedTensor, QuantizedTensor
 from mxtile.tensor.parts import row_factors
+from mxtile.tensor.relayout import transposable
 
 NO_CONVERSION = Conversion(0, 0, 0, 0)
 
@@ -61,13 +64,13 @@ def blocking(isa: Isa, pairing: Pairing, k: int) -> Blocking:
         longest //= 2
     k_block = round_up(ceil_div(k, ceil_div(k, longest)), GROUP)
     rows = machine.cache_bytes(2) // 2 // (k_block // GROUP * pairing.group_bytes + 4 * TILE)
-    return Blocking(max(1, min(rows, MAX_ROWS) // isa.tile[0]) * isa.tile[0], k_block, k_chunk)
+    return Blocking(max(16, min(rows, MAX_ROWS)), k_block, k_chunk)
 
 
 def _scratch_strip(encoding: Encoding, k_block: int) -> tuple[int, int, int]:
     """Where the planes of one block of K end. A block may start and end inside a line of scales."""
     first, second, third = encoding.planes(k_block)
-    return first, first + second + 2 * LINE, first + second + third + 4 * LINE
+    return first + 2 * LINE, first + second + 4 * LINE, first + second + third + 4 * LINE
 
 
 def sections_for(rows: int, activation: Activation | None) -> int:
@@ -83,24 +86,25 @@ def usable(w: QuantizedTensor, activation: Activation | None) -> QuantizedTensor
     """Weights [..., N, K] in a layout that the main loop reads."""
     if isinstance(w, PackedTensor) and (w.transposed or w.sections != sections_for(w.shape[-2], activation)):
         w = w.unpack()
-    if w.transposed and w.global_scale is not None and w.global_scale.ndim == w.ndim - 1:
-        return flattened_scales(w.stored).mT  # it varies along K
-    return w
+    return transposable(w) if w.transposed else w
 
 
-def flattened_scales(q: QuantizedTensor) -> QuantizedTensor:
-    """The same values with float32 scales for each row, and no global scale."""
-    format, shape = q.format, q.shape
-    assert format.scale and q.global_scale is not None
-    tall = type(format)(format.name, format.element, (format.block[0], 1), FP32)
-    grid = torch.Size((*shape[:-1], q.scales.shape[-1]))
-    merged = (
-        scales.per_value(tall, codes.decode(format.scale, q.scales), grid)
-        * row_factors(q.global_scale, shape)[..., None]
-    )
-    zeros = None if q.zero_points is None else scales.per_value(tall, q.zero_points, grid).expand(grid)
-    return QuantizedTensor(
-        type(format)(format.name, format.element, (1, format.block[1]), FP32), shape, q.codes, merged, zeros
+def device(
+    isa: Isa, pairing: Pairing, k: int, activation: Activation | None, output: Conversion, packed: bool
+) -> Device:
+    """What the schedules need to know. Tiles start on a panel, so the same strips always fold together."""
+    width = TILE // 2 if activation and activation.gated else TILE
+    align = GROUP if output.stage else PANEL if output.whole_rows else max(PANEL, output.block)
+    return Device(
+        workers=1,
+        tile=(blocking(isa, pairing, k).rows, width),
+        largest_tile=(MAX_ROWS, width),
+        align=(1, align, GROUP),
+        a_bytes=pairing.group_bytes / GROUP,
+        b_bytes=pairing.b.element.bits / 8 * (TILE // width),
+        products_per_cycle=1.5 * isa.lanes * pairing.core.depth / (TILE // width),
+        decode_rows=1 if packed else 5,
+        shared_cache=machine.cache_bytes(3),
     )
 
 
@@ -128,15 +132,14 @@ def weights_record(
     source = NO_ROWS
     if isinstance(w, PackedTensor):
         strips, folds = operands.address(w.strips, owners), operands.address(w.folds, owners)
-        scales_at, size, zeros = encoding.planes(k)
-        zeros_at, strip_bytes = scales_at + size, w.strips.shape[-1]
+        zeros_at, codes_at, strip_bytes = accumulate(w.encoding.planes(k))
     else:
         packer = kernel(pack, isa, encoding, w.stored.encoding if w.transposed else None)
         source = operands.rows_of(w.stored, owners)
-        scales_at, zeros_at, strip_bytes = _scratch_strip(encoding, k_block)
+        zeros_at, codes_at, strip_bytes = _scratch_strip(encoding, k_block)
     return Product(
         0, 0, packer, 0, k, k_block, 0, height, halves, 1, 0, 0,
-        strips, folds, halves * ceil_div(height // halves, STRIP), strip_bytes, scales_at, zeros_at,
+        strips, folds, halves * ceil_div(height // halves, STRIP), strip_bytes, zeros_at, codes_at,
         encoding.element.bits, encoding.scale.bits if encoding.scale else 0, encoding.block, int(w.transposed), source, NO_CONVERSION,
     )  # fmt: skip
 
@@ -150,16 +153,17 @@ def build(
     activation: Activation | None,
     output: Conversion,
     owners: Owners,
-    accumulate: bool = False,
+    onto: bool = False,
 ) -> Product:
     """`out` is what the epilogue writes, before the `output` conversion."""
     blocks, factors = blocking(isa, pairing, w.shape[-1]), _column_factors(w, pairing)
     totals = INT32 if pairing.exact else FP32
-    epilogue = Epilogue(totals, out, pairing.row_factors, factors is not None, bias, activation, accumulate)
-    general = kernel(multiply, isa, pairing, False)
+    epilogue = Epilogue(totals, out, pairing.row_factors, factors is not None, bias, activation, onto)
+    width = PANEL if w.shape[-2] > PANEL // 2 else round_up(w.shape[-2], STRIP)
+    general = kernel(multiply, isa, pairing, False, width)
     return weights_record(isa, w, pairing.b, _halves(activation), blocks.k_block, owners)._replace(
         multiply=general,
-        multiply_folded=kernel(multiply, isa, pairing, True) if pairing.folds else general,
+        multiply_folded=kernel(multiply, isa, pairing, True, width) if pairing.folds else general,
         finish=kernel(finish, isa, epilogue),
         k_chunk=blocks.k_chunk,
         adjacent=2 if activation and activation.pairs_adjacent else 1,

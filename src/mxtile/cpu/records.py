@@ -37,6 +37,15 @@ class Panel(NamedTuple, Generic[Word]):
     columns: Word
 
 
+class Ahead(NamedTuple, Generic[Word]):
+    """Memory to prefetch: runs of `size` bytes."""
+
+    start: Word
+    size: Word
+    stride: Word
+    runs: Word
+
+
 class Accumulators(NamedTuple, Generic[Word]):
     """What an epilogue reads. Arrays start at the tile's first row or column."""
 

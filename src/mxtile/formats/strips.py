@@ -1,7 +1,7 @@
 """The packed layout of weights on a CPU.
 
 A strip is 16 rows of a matrix with their 32-bit words interleaved: word j of all 16 rows fills line j, so one vector
-load gives 16 output columns a word each. A strip holds its codes, then its scales, then its zero points, each
+load gives 16 output columns a word each. A strip holds its scales, then its zero points, then its codes, each
 interleaved in the same way. No bit is changed, so one layout serves every format and instruction set.
 """
 
@@ -41,8 +41,8 @@ class Encoding(NamedTuple):
         return ceil_div(k, self.block) if self.block else 1
 
     def planes(self, k: int) -> tuple[int, int, int]:
-        """Bytes of codes, scales and zero points in a strip of `k` columns."""
+        """Bytes of scales, zero points and codes in a strip of `k` columns."""
         k = round_up(k, K_ALIGN)
         scales = self.scale.size(self.blocks(k)) if self.scale else 0
         zeros = self.blocks(k) if self.zero_points else 0
-        return self.element.size(k) // 4 * LINE, ceil_div(scales, 4) * LINE, ceil_div(zeros, 4) * LINE
+        return ceil_div(scales, 4) * LINE, ceil_div(zeros, 4) * LINE, self.element.size(k) // 4 * LINE

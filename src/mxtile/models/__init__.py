@@ -3,7 +3,9 @@
 from typing import Any
 
 
-def from_pretrained(name_or_path: Any, quantize: Any = None, input_format: Any = "auto", **transformers_kwargs: Any) -> Any:
+def from_pretrained(
+    name_or_path: Any, quantize: Any = None, input_format: Any = "auto", **transformers_kwargs: Any
+) -> Any:
     """An ordinary transformers language model whose routed experts are `mxtile.nn.Experts`.
 
     `quantize` names a format for a float checkpoint's experts, each of which is quantized as it is read.

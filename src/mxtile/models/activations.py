@@ -36,6 +36,8 @@ def identify(module: torch.nn.Module, name: str) -> Activation:
     with torch.device("cpu"):
         expected = (module._apply_gate if module.has_gate else module.act_fn)(probe.clone())  # type: ignore[operator]
         for candidate in _candidates(module):
-            if torch.allclose(activate(probe, candidate), expected, rtol=2e-5, atol=1e-6 * probe.abs().amax().item() ** 0.5):
+            if torch.allclose(
+                activate(probe, candidate), expected, rtol=2e-5, atol=1e-6 * probe.abs().amax().item() ** 0.5
+            ):
                 return candidate
     raise ValueError(f"{name} ({type(module).__name__}) has an activation that mxtile does not know")

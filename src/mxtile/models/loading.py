@@ -14,7 +14,15 @@ from mxtile.ops.moe import InputFormats
 from mxtile.ops.operands import row_format
 
 _METHOD = "mxtile"
-_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token", "trust_remote_code")
+_HUB_OPTIONS = (
+    "cache_dir",
+    "force_download",
+    "local_files_only",
+    "revision",
+    "subfolder",
+    "token",
+    "trust_remote_code",
+)
 
 
 @register_quantization_config(_METHOD)
@@ -36,7 +44,9 @@ class _Quantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: torch.nn.Module, **kwargs: Any) -> None:
         found = list(find_experts(model))
         if not found:
-            raise ValueError(f"{type(model).__name__} has no experts that mxtile can run: it is not a MoE model on transformers' experts interface")
+            raise ValueError(
+                f"{type(model).__name__} has no experts that mxtile can run: it is not a MoE model on transformers' experts interface"
+            )
         for name, module in found:
             model.set_submodule(name, PendingExperts(module, name))
 
@@ -88,4 +98,6 @@ def _read_config(name_or_path: Any, options: dict[str, Any]) -> Any:
         return AutoConfig.from_pretrained(name_or_path, **{key: options[key] for key in _HUB_OPTIONS if key in options})
     except OSError as error:
         reason = str(error).strip().splitlines()[0]
-        raise OSError(f"cannot find model {str(name_or_path)!r} as a folder or on the Hugging Face Hub: {reason}") from error
+        raise OSError(
+            f"cannot find model {str(name_or_path)!r} as a folder or on the Hugging Face Hub: {reason}"
+        ) from error

@@ -6,6 +6,7 @@ from mxtile.epilogue import Activation
 from mxtile.nn.module import QuantizedModule
 from mxtile.ops.moe import SILU, InputFormats, PreparedExperts, expert_weights
 from mxtile.ops.operands import Operand
+from mxtile.schedule import Schedule
 from mxtile.tensor import QuantizedTensor
 
 
@@ -31,10 +32,11 @@ class Experts(QuantizedModule):
         down_bias: torch.Tensor | None = None,
         activation: Activation = SILU,
         input_format: InputFormats = "auto",
+        schedule: Schedule | str = "auto",
     ) -> None:
         super().__init__()
-        checked = expert_weights(gate_up, down, gate_up_bias, down_bias, activation, input_format)
-        self.activation, self.input_format = activation, input_format
+        checked = expert_weights(gate_up, down, gate_up_bias, down_bias, activation, input_format, schedule)
+        self.activation, self.input_format, self.schedule = activation, input_format, schedule
         self.num_experts, self.hidden_size, self.intermediate_size = checked.down.shape
         self._set_weight("gate_up", checked.gate_up)
         self._set_weight("down", checked.down)
@@ -48,7 +50,7 @@ class Experts(QuantizedModule):
         """[T, H], [T, k], [T, k] to [T, H] in x's dtype. Ids of -1 and E contribute nothing."""
         if self._prepared is None:
             arguments = self.gate_up, self.down, self.gate_up_bias, self.down_bias, self.activation, self.input_format
-            self._prepared = PreparedExperts(expert_weights(*arguments))
+            self._prepared = PreparedExperts(expert_weights(*arguments, self.schedule))
         return self._prepared(x, ids, weights)
 
     def extra_repr(self) -> str:

@@ -29,8 +29,3 @@ def _load(device: torch.device, forced: str | None) -> Backend:
 
 def backend(device: torch.device) -> Backend:
     return _load(device, os.environ.get("MXTILE_BACKEND"))
-
-
-def settings() -> tuple[str | None, str | None]:
-    """The environment that anything prepared by a back end depends on."""
-    return os.environ.get("MXTILE_BACKEND"), os.environ.get("MXTILE_ISA")

@@ -1,7 +1,5 @@
 """quantize, dequantize and pack."""
 
-from collections.abc import Sequence
-
 import torch
 
 from mxtile.formats import Block, Format, get_format
@@ -12,6 +10,7 @@ from mxtile.problems import Quantization
 from mxtile.reference import scales as scale_rules
 from mxtile.tensor import QuantizedTensor, parts
 from mxtile.tensor.dtypes import FLOATS, check_dtype, check_tensor, dtype_of
+from mxtile.tensor.relayout import reshaped
 
 
 def quantize(
@@ -101,15 +100,6 @@ def _check_rules(format: Format, rule: str, rounding: str, given: bool) -> None:
         raise ValueError(f"rounding must be one of {', '.join(ROUNDINGS)}; got {rounding!r}")
     if rounding != "nearest" and not (isinstance(format.element, Minifloat) and format.element.bits == 4):
         raise ValueError(f"rounding={rounding!r} is defined for FP4 only, got {format}")
-
-
-def reshaped(q: QuantizedTensor, shape: Sequence[int]) -> QuantizedTensor:
-    """Regroup the rows of a tensor in the checkpoint layout. No block may span rows that end up in two matrices."""
-    grid, scale = parts.scales_shape(q.format, shape), q.global_scale
-    if scale is not None and scale.ndim:
-        scale = parts.row_factors(scale, q.shape).reshape(shape[:-1])
-    scales, zero_points = (None if t is None else t.reshape(grid) for t in (q.scales, q.zero_points))
-    return QuantizedTensor(q.format, shape, q.codes.reshape(*shape[:-1], q.codes.shape[-1]), scales, zero_points, scale)
 
 
 def dequantize(q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:

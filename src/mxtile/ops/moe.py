@@ -5,15 +5,15 @@ from typing import Any
 import torch
 
 from mxtile.epilogue import Activation, SwiGLU
-from mxtile.ops import backends
-from mxtile.ops.operands import InputFormat, Operand, as_quantized, check_activation, resolve_input_format
+from mxtile.ops.backends import backend
+from mxtile.ops.operands import INDEX_TYPES, InputFormat, Operand, as_quantized, check_activation, resolve_input_format
 from mxtile.problems import ExpertWeights, Layer
 from mxtile.reference.moe import expert
+from mxtile.schedule.options import Schedule, checked
 from mxtile.tensor.dtypes import FLOATS, check_tensor
 
 InputFormats = InputFormat | tuple[InputFormat, InputFormat]
 SILU = SwiGLU()
-_ID_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 def expert_weights(
@@ -23,6 +23,7 @@ def expert_weights(
     down_bias: torch.Tensor | None,
     activation: Activation,
     input_format: InputFormats,
+    schedule: Schedule | str = "auto",
 ) -> ExpertWeights:
     gate_up = as_quantized("gate_up", gate_up)
     down = as_quantized("down", down, gate_up.device)
@@ -42,9 +43,14 @@ def expert_weights(
             if bias.shape != (experts, size):
                 raise ValueError(f"{name} must have shape {[experts, size]}, got {list(bias.shape)}")
         biases.append(None if bias is None else bias.detach().float().contiguous())
+    order = checked(schedule)
+    if order and (order != Schedule(order.tile, order.order, order.band) or order.order == "resident_a"):
+        raise ValueError(
+            f"a MoE layer deals whole tiles as threads come free: its schedule sets only tile, order and band; got {schedule!r}"
+        )
     first, second = input_format if isinstance(input_format, tuple) and len(input_format) == 2 else (input_format,) * 2
     formats = resolve_input_format(first, gate_up), resolve_input_format(second, down)
-    return ExpertWeights(gate_up, down, biases[0], biases[1], activation, formats)
+    return ExpertWeights(gate_up, down, biases[0], biases[1], activation, formats, order)
 
 
 class PreparedExperts:
@@ -55,9 +61,25 @@ class PreparedExperts:
         self._layers: dict[Any, Layer] = {}
 
     def __call__(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        check_tensor("x", x, FLOATS, self._device)
-        check_tensor("ids", ids, _ID_TYPES, self._device)
-        check_tensor("weights", weights, FLOATS, self._device)
+        try:
+            kinds = (
+                x.dtype,
+                ids.dtype,
+                weights.dtype,
+                x.device,
+                ids.device,
+                weights.device,
+                x.layout,
+                ids.layout,
+                weights.layout,
+            )
+            layer = self._layers[kinds]
+        except (AttributeError, KeyError):
+            layer = None
+        if layer is None:
+            check_tensor("x", x, FLOATS, self._device)
+            check_tensor("ids", ids, INDEX_TYPES, self._device)
+            check_tensor("weights", weights, FLOATS, self._device)
         shape, routing = x.shape, ids.shape
         if len(shape) != 2 or shape[1] != self._hidden:
             raise ValueError(f"x must have shape [tokens, {self._hidden}], got {list(shape)}")
@@ -65,20 +87,19 @@ class PreparedExperts:
             raise ValueError(f"ids must have shape [{shape[0]}, k], a row for each token of x; got {list(routing)}")
         if weights.shape != routing:
             raise ValueError(f"weights must have the shape of ids, {list(routing)}; got {list(weights.shape)}")
-        if ids.dtype != torch.int64:
+        if 0 in routing:
+            layer = _no_routes
+        elif layer is None:
+            layer = self._layers[kinds] = backend(self._device).experts(self.weights, x.dtype, weights.dtype)
+        if kinds[1] is not torch.int64:
             ids = ids.long()
-        if (x.requires_grad or weights.requires_grad) and torch.is_grad_enabled():
-            return _Differentiable.apply(self, x, ids, weights)
-        return self.run(x, ids, weights)
-
-    def run(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        if not ids.numel():
-            return torch.zeros_like(x)
-        key = x.dtype, weights.dtype, backends.settings()
-        layer = self._layers.get(key)
-        if layer is None:
-            layer = self._layers[key] = backends.backend(self._device).experts(self.weights, x.dtype, weights.dtype)
+        if torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad):
+            return _Differentiable.apply(layer, self.weights, x, ids, weights)
         return layer(x, ids, weights)
+
+
+def _no_routes(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    return torch.zeros_like(x)
 
 
 class _Differentiable(torch.autograd.Function):
@@ -86,15 +107,15 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, layer: PreparedExperts, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
+        ctx: Any, layer: Layer, experts: ExpertWeights, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
     ) -> torch.Tensor:
-        ctx.weights = layer.weights
+        ctx.weights = experts
         ctx.save_for_backward(x, ids, weights)
-        return layer.run(x, ids, weights)
+        return layer(x, ids, weights)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[None, torch.Tensor, None, torch.Tensor]:
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[None, None, torch.Tensor, None, torch.Tensor]:
         x, ids, weights = ctx.saved_tensors
         to_x, to_weights = torch.zeros_like(x, dtype=torch.float32), torch.zeros_like(weights)
         for index in ids[(ids >= 0) & (ids < len(ctx.weights.down))].unique().tolist():
@@ -105,7 +126,7 @@ class _Differentiable(torch.autograd.Function):
             gradient = upstream[tokens].float()
             to_weights[tokens, slots] = (gradient * outputs).sum(-1).to(weights.dtype)
             to_x.index_add_(0, tokens, torch.autograd.grad(outputs, inputs, gradient * weights[tokens, slots, None])[0])
-        return None, to_x.to(x.dtype), None, to_weights
+        return None, None, to_x.to(x.dtype), None, to_weights
 
 
 def moe(
@@ -118,8 +139,9 @@ def moe(
     down_bias: torch.Tensor | None = None,
     activation: Activation = SILU,
     input_format: InputFormats = "auto",
+    schedule: Schedule | str = "auto",
 ) -> torch.Tensor:
     """`mxtile.nn.Experts` as a function. It reads weights packed or not, and keeps no copy of them."""
-    return PreparedExperts(expert_weights(gate_up, down, gate_up_bias, down_bias, activation, input_format))(
+    return PreparedExperts(expert_weights(gate_up, down, gate_up_bias, down_bias, activation, input_format, schedule))(
         x, ids, weights
     )

@@ -14,7 +14,8 @@ from mxtile.tensor.dtypes import FLOAT_FORMATS, check_device, check_tensor
 Operand = QuantizedTensor | torch.Tensor
 InputFormat = str | Format | None
 
-AUTO_INT8 = get_format("int8", block=(1, 128))
+INDEX_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+AUTO_INT8 = get_format("int8", block=(1, 64))
 _PLAIN_FORMATS = {**FLOAT_FORMATS, torch.int8: Format("int8", INT8)}
 
 

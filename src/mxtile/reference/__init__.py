@@ -2,6 +2,6 @@
 
 from mxtile.reference.conversion import dequantize, pack, quantize
 from mxtile.reference.moe import experts
-from mxtile.reference.products import finish, matmul
+from mxtile.reference.products import finish, linear, matmul
 
-__all__ = ["dequantize", "experts", "finish", "matmul", "pack", "quantize"]
+__all__ = ["dequantize", "experts", "finish", "linear", "matmul", "pack", "quantize"]

@@ -6,7 +6,6 @@ from functools import cache
 import torch
 
 from mxtile.formats.elements import Element, Integer, Minifloat, Plain, Tapered
-from mxtile.tensor.dtypes import dtype_of
 
 
 @cache
@@ -46,16 +45,3 @@ def encode(
     if isinstance(element, Minifloat):
         return result | x.signbit().to(torch.uint8) << element.sign_bit
     return result | (x.signbit() & (result != 0)).to(torch.uint8) << 7
-
-
-def spread(element: Element, codes: torch.Tensor, count: int) -> torch.Tensor:
-    """Stored codes, one to an item."""
-    return torch.stack([codes & 15, codes >> 4], -1).flatten(-2)[..., :count] if element.bits == 4 else codes
-
-
-def gather(element: Element, codes: torch.Tensor) -> torch.Tensor:
-    """The inverse of `spread`."""
-    if element.bits == 4:
-        even = torch.nn.functional.pad(codes, (0, codes.shape[-1] % 2))
-        codes = even[..., 0::2] | even[..., 1::2] << 4
-    return codes.contiguous().view(dtype_of(element))

@@ -8,6 +8,7 @@ from mxtile.reference import codes, scales
 from mxtile.tensor import QuantizedTensor
 from mxtile.tensor.dtypes import dtype_of
 from mxtile.tensor.parts import row_factors
+from mxtile.tensor.relayout import gather, spread
 
 
 def quantize(x: torch.Tensor, how: Quantization) -> QuantizedTensor:
@@ -19,9 +20,7 @@ def quantize(x: torch.Tensor, how: Quantization) -> QuantizedTensor:
         scale = scale * row_factors(how.global_scale, x.shape).unsqueeze(-1)
     zero = 0 if how.zero_points is None else scales.per_value(format, how.zero_points, x.shape)
     encoded = codes.encode(format.element, x.float() / scales.divisor(scale), how.rounding, zero)
-    return QuantizedTensor(
-        format, x.shape, codes.gather(format.element, encoded), chosen, how.zero_points, how.global_scale
-    )
+    return QuantizedTensor(format, x.shape, gather(format.element, encoded), chosen, how.zero_points, how.global_scale)
 
 
 def quantize_rows(x: torch.Tensor, format: Format) -> QuantizedTensor:
@@ -35,7 +34,7 @@ def quantize_rows(x: torch.Tensor, format: Format) -> QuantizedTensor:
 def elements(q: QuantizedTensor) -> torch.Tensor:
     """float32 values before any scale."""
     format, zero_points = q.format, q.zero_points
-    values = codes.decode(format.element, codes.spread(format.element, q.codes, q.shape[-1]))
+    values = codes.decode(format.element, spread(format.element, q.codes, q.shape[-1]))
     return values if zero_points is None else values - scales.per_value(format, zero_points, q.shape)
 
 

@@ -1,6 +1,7 @@
 """Matrix products and their epilogue."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any, cast
 
 import torch
@@ -8,9 +9,10 @@ import torch
 from mxtile.epilogue import Activation, Math
 from mxtile.formats import Format
 from mxtile.formats.elements import INT8
-from mxtile.problems import Finish, Matmul
+from mxtile.problems import Finish, Linear, Matmul
 from mxtile.reference.conversion import dequantize, elements, quantize_rows
 from mxtile.tensor import QuantizedTensor
+from mxtile.tensor.dtypes import FLOAT_FORMATS
 
 
 def _wide(device: torch.device) -> torch.dtype:
@@ -20,7 +22,7 @@ def _wide(device: torch.device) -> torch.dtype:
 def values(q: QuantizedTensor, scaled: bool = True) -> torch.Tensor:
     """In the widest float type that the device has."""
     wide = _wide(q.device)
-    dense = dequantize(q.stored, wide) if scaled else elements(q.stored).to(wide)
+    dense = dequantize(q.stored, wide) if scaled else (elements(q.stored) / (q.format.element.unit or 1)).to(wide)
     return dense.mT if q.transposed else dense
 
 
@@ -69,9 +71,10 @@ def _runs(p: Matmul) -> Iterator[tuple[int, slice, slice, int, int]]:
     if p.batch is not None:
         for i, (a, w, bias) in enumerate(p.batch.tolist()):
             yield a, slice(m), slice(i * m, (i + 1) * m), w, bias
+    elif p.ends is None:
+        yield from ((i, slice(m), slice(i * m, (i + 1) * m), 0, 0) for i in range(p.rows // m if m else 0))
     else:
-        ends = [m] if p.ends is None else p.ends.tolist()
-        for i, (start, end) in enumerate(zip([0, *ends], ends)):
+        for i, (start, end) in enumerate(pairwise([0, *p.ends])):
             if end > start:
                 yield 0, slice(start, end), slice(start, end), i, i
 
@@ -93,3 +96,14 @@ def matmul(p: Matmul) -> torch.Tensor | QuantizedTensor:
             sums, *scales, Finish(dtype, bias, how.activation, None if how.onto is None else out[out_rows])
         )
     return quantize_rows(out, how.out) if isinstance(how.out, Format) else out
+
+
+def linear(w: QuantizedTensor, dtype: torch.dtype, biased: bool, input_format: Format | None) -> Linear:
+    def run(x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        rows = x.reshape(-1, x.shape[-1])
+        a = QuantizedTensor(FLOAT_FORMATS[dtype], rows.shape, rows)
+        return cast(torch.Tensor, matmul(Matmul(a, w, len(rows), Finish(dtype, bias), input_format))).view(
+            *x.shape[:-1], -1
+        )
+
+    return run

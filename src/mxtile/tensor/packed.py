@@ -39,12 +39,17 @@ class PackedTensor(QuantizedTensor):
         copy.plans = {}
         return copy
 
+    def detached(self) -> PackedTensor:
+        """The same memory with plans of its own, so that a plan can hold it without a cycle that keeps it alive."""
+        return self._mapped(lambda t: t, self._shape)
+
     def _plane(self, index: int) -> torch.Tensor | None:
         format, (rows, columns) = self._format, self._shape[-2:]
         sizes = self.stored.encoding.planes(columns)
-        if not sizes[index]:
+        place = (index - 1) % 3
+        if not sizes[place]:
             return None
-        words = self.strips.narrow(-1, sum(sizes[:index]), sizes[index]).view(torch.int32)
+        words = self.strips.narrow(-1, sum(sizes[:place]), sizes[place]).view(torch.int32)
         by_row = words.unflatten(-1, (-1, STRIP)).mT.flatten(-3, -2).unflatten(-2, (self.sections, -1))
         plane = by_row[..., : rows // self.sections, :].flatten(-3, -2)
         raw = plane.clone(memory_format=torch.contiguous_format).view(torch.uint8)

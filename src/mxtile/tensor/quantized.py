@@ -11,7 +11,6 @@ import torch
 from mxtile.formats import Block, Format, get_format
 from mxtile.formats.strips import Encoding
 from mxtile.tensor import parts
-from mxtile.tensor.dtypes import bits
 
 
 class QuantizedTensor:
@@ -97,7 +96,11 @@ class QuantizedTensor:
 
     @property
     def nbytes(self) -> int:
-        return sum(t.nbytes for t in (*self._tensors, self._global_scale) if t is not None)
+        return sum(t.nbytes for t in self.tensors())
+
+    def tensors(self) -> list[torch.Tensor]:
+        """All that this one holds."""
+        return [t for t in (*self._tensors, self._global_scale) if t is not None]
 
     def numel(self) -> int:
         return prod(self._shape)
@@ -121,7 +124,7 @@ class QuantizedTensor:
 
     def _mapped(self, function: Callable[[torch.Tensor], torch.Tensor], shape: Sequence[int]) -> Self:
         copy = self._copy()
-        copy._tensors = tuple(t if t is None else function(bits(t)).view(t.dtype) for t in self._tensors)  # type: ignore[assignment]
+        copy._tensors = tuple(t if t is None else function(t) for t in self._tensors)  # type: ignore[assignment]
         copy._shape = torch.Size(shape)
         return copy
 

@@ -1,11 +1,13 @@
 """A whole MoE layer: sort, stage, both products and the combine, from one queue of work with no barrier between experts."""
 
 from mxtile.cpu.drivers.native import add, call, clear, native, read, wait, word, write
-from mxtile.cpu.drivers.tile import accumulate, convert, finish, panel_start, plain, start_totals
+from mxtile.cpu.drivers.tile import accumulate, convert, finish, nothing, panel_memory, plain
 from mxtile.cpu.jobs import (
     CLAIMED,
+    CLOSING,
     FINISHED,
     JOB,
+    PREPARING,
     READY,
     RESULT,
     TABLE,
@@ -19,10 +21,12 @@ from mxtile.cpu.jobs import (
     batch_rows,
     moe_scratch,
 )
+from mxtile.cpu.records import TOTALS_STRIDE, Ahead
 from mxtile.formats.strips import ceil_div
 from mxtile.schedule.tiles import count, region
 
 _RUN = 64  # bytes between Run records
+_CLAIM = 8  # the most tiles claimed at once
 _TILES = RESULT + 8  # how many there are in all
 
 
@@ -36,44 +40,54 @@ def work(base: int) -> None:
     # Item 0 sorts the routes while the others quantize each token, once.
     batch = batch_rows(hidden)
     preparations = 1 + ceil_div(job.tokens, batch)
-    item = add(base + CLAIMED, 1)
+    item = add(base + PREPARING, 1)
     while item < preparations:
         if item == 0:
             if _sort(base, job, layer.experts, at):
                 write(base + _TILES, _deal(job, at))
         else:
             token = (item - 1) * batch
-            source, target = plain(job.x, job.x_stride, token, 0), plain(at.x, layer.x_bytes, token, 0)
+            source, target = plain(job.x, layer.token_bytes, job.first + token, 0), plain(at.x, layer.x_bytes, token, 0)
             convert(layer.input, min(batch, job.tokens - token), hidden, source, target, own)
         add(base + READY, 1)
-        item = add(base + CLAIMED, 1)
+        item = add(base + PREPARING, 1)
     wait(base + READY, preparations, layer.relax)
     if word(base + RESULT):
         return
 
     tiles, run, done = word(base + _TILES), at.runs, 0
-    item -= preparations
+    item, stop = _claim(base, tiles, job.threads)
     while item < tiles:
         while item >= word(run):
             run += _RUN
-        # Claiming the next tile early lets this one prefetch its weights. Near the end that would unbalance threads.
-        following, then = -1, 0
-        if tiles - item > 3 * job.threads:
-            following = add(base + CLAIMED, 1) - preparations
-            if following < tiles:
-                then = _weights_of(job.layer, run, following)
+        # Knowing the next tile lets this one prefetch its weights. At the very end, claiming early would idle others.
+        following, then = item + 1, nothing(own)
+        if following == stop and tiles - item > job.threads:
+            following, stop = _claim(base, tiles - stop, job.threads)
+        if following < min(stop, tiles):
+            then = _weights_of(job.layer, run, following)
         _tile(job.layer, at, run, item, then, own)
-        done += 1
-        item = following if following >= 0 else add(base + CLAIMED, 1) - preparations
+        item, done = following, done + 1
+        if item == stop:
+            item, stop = _claim(base, tiles - stop, job.threads)
     add(base + FINISHED, done)
 
     batch = batch_rows(hidden * job.top_k)
-    while (item - tiles) * batch < job.tokens:
+    weights, out = job.weights + job.first * job.top_k * layer.weight_bytes, job.out + job.first * layer.token_bytes
+    token = add(base + CLOSING, batch)
+    while token < job.tokens:
         wait(base + FINISHED, tiles, layer.relax)
-        token = (item - tiles) * batch
         stop = min(token + batch, job.tokens)
-        call(layer.combine, token, stop, job.top_k, hidden, at.positions, job.weights, at.y, layer.y_bytes, job.out)
-        item = add(base + CLAIMED, 1) - preparations
+        call(layer.combine, token, stop, job.top_k, hidden, at.positions, weights, at.y, layer.y_bytes, out)
+        token = add(base + CLOSING, batch)
+
+
+@native
+def _claim(base: int, left: int, threads: int) -> tuple[int, int]:
+    """Several tiles while many are left, which keeps an expert's rows in one core's cache and the counter quiet."""
+    size = max(1, min(left // (3 * threads), _CLAIM))
+    start = add(base + CLAIMED, size)
+    return start, start + size
 
 
 @native
@@ -81,7 +95,7 @@ def _sort(base: int, job: MoeJob, experts: int, at: MoeScratch) -> bool:
     """Give each route a row, expert by expert. An id out of range leaves its slot, plus one, as the job's result."""
     clear(at.ends, 8 * (experts + 1))
     for slot in range(job.tokens * job.top_k):
-        expert = word(job.ids + 8 * slot)
+        expert = word(job.ids + 8 * (job.first * job.top_k + slot))
         if expert < -1 or expert > experts:
             write(base + RESULT, slot + 1)
             return False
@@ -125,7 +139,7 @@ def _deal(job: MoeJob, at: MoeScratch) -> int:
         while oldest < run:
             first = read(Run, oldest)
             if not first.second:
-                if not last and tiles - first.stop < 3 * (job.threads - 1):
+                if not last and tiles - first.stop < 2 * _CLAIM * (job.threads - 1):
                     break
                 stop = tiles + count(first.rows, layer.first.tile_m) * count(layer.second.n, layer.second.tile_n)
                 write(run, Run(stop, tiles, 1, first.expert, first.row, first.rows, first.counters))
@@ -135,17 +149,17 @@ def _deal(job: MoeJob, at: MoeScratch) -> int:
 
 
 @native
-def _weights_of(address: int, run: int, item: int) -> int:
+def _weights_of(address: int, run: int, item: int) -> Ahead[int]:
     while item >= word(run):
         run += _RUN
     layer, r = read(Layer, address), read(Run, run)
     product = layer.down if r.second else layer.gate_up
     column = region(layer.second if r.second else layer.first, r.rows, item - r.start, 0, False)[3]
-    return panel_start(product, r.expert, 0, column * read(Product, product).adjacent, 0)
+    return panel_memory(product, r.expert, r.expert * 0, column, column * 0, read(Product, product).k)
 
 
 @native
-def _tile(address: int, at: MoeScratch, run: int, item: int, then: int, own: int) -> None:
+def _tile(address: int, at: MoeScratch, run: int, item: int, then: Ahead[int], own: int) -> None:
     layer, r = read(Layer, address), read(Run, run)
     product = layer.down if r.second else layer.gate_up
     p = read(Product, product)
@@ -162,11 +176,9 @@ def _tile(address: int, at: MoeScratch, run: int, item: int, then: int, own: int
         )
         write(own + TABLE + 8 * i, staged)
 
-    start_totals(own + TOTALS, rows)
+    clear(own + TOTALS, rows * TOTALS_STRIDE)
     for k in range(0, p.k, p.k_block):
-        stop = min(k + p.k_block, p.k)
-        ahead = then if stop == p.k else panel_start(product, r.expert, 0, column * p.adjacent, stop)
-        accumulate(product, r.expert, rows, column, columns, k, stop, own + TOTALS, own, ahead)
+        accumulate(product, r.expert, rows, column, columns, k, p.k, own + TOTALS, own, then)
     out = plain(at.y, layer.y_bytes, row, 0) if r.second else plain(at.h, layer.h_bytes, row, 0)
     floats = plain(at.floats, layer.float_bytes, row, 0)
     bias = (layer.down_bias if r.second else layer.gate_up_bias) + 4 * r.expert * p.height

@@ -20,6 +20,6 @@ def work(base: int) -> None:
         for item in range(first, min(first + _BATCH, job.sections * strips)):
             matrix, half, column = item // strips // p.halves, item // strips % p.halves, item % strips * STRIP
             strip = first_strip(p, matrix, half, column)
-            codes = p.strips + strip * p.strip_bytes
-            panel = Panel(codes, codes + p.scales_at, codes + p.zeros_at, p.strip_bytes, min(STRIP, rows - column))
+            start = p.strips + strip * p.strip_bytes
+            panel = Panel(start + p.codes_at, start, start + p.zeros_at, p.strip_bytes, min(STRIP, rows - column))
             set_byte(p.folds + strip, call(p.pack, source_at(p, matrix, half, column), p.k, 0, p.k, panel))

@@ -1,8 +1,8 @@
 """One work item of any product: the main loop over its panels, then the epilogue."""
 
-from mxtile.cpu.drivers.native import byte, call, clear, copy_float, native, read, word
+from mxtile.cpu.drivers.native import byte, call, copy_float, native, read, word
 from mxtile.cpu.jobs import BUFFER, FACTORS, FLOATS, SPARE, STRIPS, TABLE, Conversion, Product, batch_rows
-from mxtile.cpu.records import PANEL, TILE, TOTALS_STRIDE, Accumulators, Panel, Rows
+from mxtile.cpu.records import PANEL, TILE, TOTALS_STRIDE, Accumulators, Ahead, Panel, Rows
 from mxtile.formats.strips import K_ALIGN, LINE, STRIP, ceil_div, round_up
 
 
@@ -55,65 +55,72 @@ def source_at(p: Product, matrix: int, half: int, column: int) -> Rows[int]:
 
 
 @native
-def panel_start(product: int, matrix: int, half: int, column: int, k: int) -> int:
-    """Where a panel's codes start, for prefetching; 0 if they are not together."""
+def nothing(own: int) -> Ahead[int]:
+    zero = own * 0
+    return Ahead(own, zero, zero, zero)
+
+
+@native
+def panel_memory(product: int, matrix: int, half: int, column: int, k: int, stop: int) -> Ahead[int]:
+    """What a panel's block of K will read. `column` counts outputs."""
     p = read(Product, product)
+    column, stop, zero = column * p.adjacent, min(stop, k + p.k_block, p.k), k * 0
+    first, size = k * p.code_bits // 8, (stop - k) * p.code_bits // 8
     if p.strips:
-        return p.strips + first_strip(p, matrix, half, column) * p.strip_bytes + k * p.code_bits // 32 * LINE
-    return 0
+        start, strips = p.strips + first_strip(p, matrix, half, column) * p.strip_bytes, zero + PANEL // STRIP
+        if stop - k == p.k:
+            return Ahead(start, p.strip_bytes, p.strip_bytes, strips)
+        return Ahead(start + p.codes_at + first * STRIP, size * STRIP, p.strip_bytes, strips)
+    rows = source_at(p, matrix, half, column)
+    if p.transposed:
+        return nothing(rows.codes)
+    return Ahead(rows.codes + rows.row * rows.stride + first, size, rows.stride, zero + PANEL)
 
 
 @native
 def accumulate(
-    product: int, matrix: int, rows: int, column: int, columns: int, k: int, stop: int, totals: int, own: int, then: int
+    product: int,
+    matrix: int,
+    rows: int,
+    column: int,
+    columns: int,
+    k: int,
+    last: int,
+    totals: int,
+    own: int,
+    then: Ahead[int],
 ) -> None:
-    """Add values `k` to `stop`, at most a block, of the staged rows in the thread's table times the weights.
+    """Add the block of K that starts at `k`, of the staged rows in the thread's table times the weights.
 
-    `then` is where the weights needed next start.
+    The item's K ends at `last`, and `then` is what the next item starts with.
     """
     p = read(Product, product)
-    column, columns = column * p.adjacent, columns * p.adjacent
+    stop, step = min(k + p.k_block, last), PANEL // p.adjacent
     for half in range(p.halves):
-        for offset in range(0, columns, PANEL):
-            width = min(PANEL, columns - offset)
+        for offset in range(0, columns, step):
+            first, width = (column + offset) * p.adjacent, min(step, columns - offset) * p.adjacent
             if p.strips:
-                strip = first_strip(p, matrix, half, column + offset)
-                codes, folds = p.strips + strip * p.strip_bytes, 1
-                panel = Panel(codes, codes + p.scales_at, codes + p.zeros_at, p.strip_bytes, width)
+                strip = first_strip(p, matrix, half, first)
+                start, folds = p.strips + strip * p.strip_bytes, 1
+                panel = Panel(start + p.codes_at, start, start + p.zeros_at, p.strip_bytes, width)
                 for i in range(ceil_div(width, STRIP)):
                     folds &= byte(p.folds + strip + i)
             else:
                 # The addresses are those that K = 0 would have.
-                codes, block = own + STRIPS, k // p.block if p.block else 0
-                scales = codes + p.scales_at - block * p.scale_bits // 32 * LINE
-                zeros = codes + p.zeros_at - block // 4 * LINE
-                panel = Panel(codes - k * p.code_bits // 32 * LINE, scales, zeros, p.strip_bytes, width)
-                folds = call(p.pack, source_at(p, matrix, half, column + offset), p.k, k, stop, panel)
+                start, block = own + STRIPS, k // p.block if p.block else 0
+                codes = start + p.codes_at - k * p.code_bits // 32 * LINE
+                scales, zeros = start - block * p.scale_bits // 32 * LINE, start + p.zeros_at - block // 4 * LINE
+                panel = Panel(codes, scales, zeros, p.strip_bytes, width)
+                folds = call(p.pack, source_at(p, matrix, half, first), p.k, k, stop, panel)
 
-            ahead = then
-            if offset + PANEL < columns:
-                ahead = panel_start(product, matrix, half, column + offset + PANEL, k)
-            elif half + 1 < p.halves:
-                ahead = panel_start(product, matrix, half + 1, column, k)
-            size = p.strip_bytes if stop - k == p.k else (stop - k) * p.code_bits // 32 * LINE
-            call(
-                p.multiply_folded if folds else p.multiply,
-                rows,
-                own + TABLE,
-                panel,
-                k,
-                round_up(stop, K_ALIGN),
-                p.k_chunk,
-                totals + 4 * (half * TILE // 2 + offset),
-                own + BUFFER,
-                ahead,
-                size if ahead else 0,
-            )
-
-
-@native
-def start_totals(totals: int, rows: int) -> None:
-    clear(totals, rows * TOTALS_STRIDE)
+            next_half, next_column, next_k = half, column + offset + step, k
+            if offset + step >= columns:
+                next_half, next_column = (half + 1) % p.halves, column
+                next_k = k if next_half else stop
+            ahead = panel_memory(product, matrix, next_half, next_column, next_k, last) if next_k < last else then
+            sums = totals + 4 * (half * TILE // 2 + offset * p.adjacent)
+            kernel = p.multiply_folded if folds else p.multiply
+            call(kernel, rows, own + TABLE, panel, k, round_up(stop, K_ALIGN), p.k_chunk, sums, own + BUFFER, ahead)
 
 
 @native

@@ -10,8 +10,11 @@ from mxtile.cpu.jit.vector import I16, I32, U8, Value, intrinsic
 @dataclass(frozen=True, eq=False)
 class Avx2(Portable):
     lanes = 8
-    tile = (6, 2)
-    few_rows = 2
+    vectors = 2
+    few_rows = 3
+
+    def tile_rows(self, core: Core) -> int:
+        return 5 if core.integer else 6
 
     def dot(self, core: Core, total: Value, weights: Value, inputs: Value) -> Value:
         if core == SHORT_DOT:

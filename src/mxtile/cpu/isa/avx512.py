@@ -12,8 +12,12 @@ from mxtile.cpu.jit.vector import BFLOAT, F32, I32, U8, Value, intrinsic
 class Avx512(Portable):
     lanes = 16
     integer_core = BYTE_DOT
-    tile = (6, 4)
-    few_rows = 4
+    registers = 32
+    few_rows = 3
+
+    def tile_rows(self, core: Core) -> int:
+        """Three leave room to keep the totals in registers too. A bfloat16 dot takes too long for so few sums."""
+        return 6 if core == BF16_DOT else 3
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "bf16_core", BF16_DOT if "avx512bf16" in self.features else FLOAT_FMA)

@@ -31,8 +31,13 @@ class Portable:
     lanes = 4  # of 32 bits
     integer_core = SHORT_DOT
     bf16_core = FLOAT_FMA
-    tile = (2, 4)  # rows and vectors of accumulators, with weights already decoded
-    few_rows = 1  # up to here, weights are decoded in registers instead
+    registers = 16
+    vectors = 4  # of columns, in a tile of sums
+    few_rows = 2  # in a tile that decodes its weights as it goes
+
+    def tile_rows(self, core: Core) -> int:
+        """In a tile whose weights are already decoded."""
+        return 2
 
     @property
     def converts_float16(self) -> bool:

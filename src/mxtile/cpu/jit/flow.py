@@ -7,7 +7,20 @@ from contextlib import contextmanager
 
 from llvmlite import ir
 
-from mxtile.cpu.jit.vector import BUILDER, I32, I64, U8, Type, Value, declare, gather_lanes, iota, maximum, minimum
+from mxtile.cpu.jit.vector import (
+    BOOL,
+    BUILDER,
+    I32,
+    I64,
+    U8,
+    Type,
+    Value,
+    declare,
+    gather_lanes,
+    iota,
+    maximum,
+    minimum,
+)
 
 POINTER = ir.PointerType()
 Index = Value | int
@@ -41,10 +54,10 @@ class Pointer:
         offsets = indices.to(I64) * (type.bits // 8)
         return gather_lanes([(self + offsets[lane]).load(type) for lane in range(indices.lanes)])
 
-    def prefetch(self, level: int = 2, write: bool = False) -> None:
-        """Start loading this line into the cache of that level. Any address is safe."""
-        hints = int(write), 4 - level, 1
-        declare("llvm.prefetch.p0", ir.VoidType(), [self.ir, *(I32(hint).ir for hint in hints)])
+    def prefetch(self) -> None:
+        """Start loading this line into the cache. Any address is safe."""
+        read, first_level, data = I32(0), I32(3), I32(1)
+        declare("llvm.prefetch.p0", ir.VoidType(), [self.ir, read.ir, first_level.ir, data.ir])
 
     def load_masked(self, type: Type, lanes: int, count: Value) -> Value:
         zeros = type(0, lanes)
@@ -102,19 +115,17 @@ class Variable:
         BUILDER.get().store(value.ir, self._slot)
 
 
-def loop(start: Index, stop: Index, step: Index = 1) -> Iterator[Value]:
+def loop(start: Index, stop: Index, step: Index = 1, never_empty: bool = False) -> Iterator[Value]:
     """`for i in loop(...)` emits its body once, as a loop in the kernel; `range` would unroll it."""
     builder = BUILDER.get()
     counter = Variable(index(start))
-    head, body, end = (builder.append_basic_block() for _ in range(3))
-    builder.branch(head)
-    builder.position_at_end(head)
-    i = counter.value
-    builder.cbranch((i < stop).ir, body, end)
+    body, end = builder.append_basic_block(), builder.append_basic_block()
+    builder.cbranch((BOOL(1) if never_empty else counter.value < stop).ir, body, end)
     builder.position_at_end(body)
+    i = counter.value
     yield i
     counter.value = i + step
-    builder.branch(head)
+    builder.cbranch((counter.value < stop).ir, body, end)
     builder.position_at_end(end)
 
 
@@ -130,6 +141,11 @@ def sweep(start: Index, length: Index, width: int, body: Callable[[Value, Value 
         rest = index(length % width)
         with when(rest > 0):
             body(start + whole, rest)
+
+
+def forget_memory() -> None:
+    """Stop LLVM from carrying stored values past this point in registers. It costs no instruction."""
+    BUILDER.get().fence("seq_cst", "singlethread")
 
 
 @contextmanager

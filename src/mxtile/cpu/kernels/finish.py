@@ -7,7 +7,7 @@ from mxtile.cpu.jit.flow import Pointer, at, loop, sweep
 from mxtile.cpu.jit.vector import F32, F64, I32, Value
 from mxtile.cpu.kernels import functions, numerics
 from mxtile.cpu.kernels.rows import LANES, less, load, load_floats, store
-from mxtile.cpu.records import Accumulators
+from mxtile.cpu.records import Accumulators, Rows
 from mxtile.epilogue import Activation
 from mxtile.formats.elements import FP32, INT32, Element
 
@@ -29,6 +29,13 @@ def finish(
     """`columns` counts outputs: a gated activation reads twice as many."""
     for r in loop(0, rows):
         sweep(0, columns, LANES, _Row(isa, epilogue, tile, r, out + r * stride).write)
+
+
+def finish_rows(isa: Isa, epilogue: Epilogue, rows: Value, columns: Value, sums: Rows[Value], out: Rows[Value]) -> None:
+    """The epilogue alone, as a conversion of whole rows. Their `scales` are the column factors, their `zeros` the bias."""
+    totals, factors = sums.codes + sums.row * sums.stride, sums.factors + sums.row * 4
+    tile = Accumulators(totals, sums.stride, columns, columns, factors, sums.scales, sums.zeros)
+    finish(isa, epilogue, rows, columns, tile, at(out.codes) + out.row * out.stride, out.stride)
 
 
 class _Row:

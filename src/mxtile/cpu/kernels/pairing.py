@@ -5,7 +5,7 @@ from functools import cache, cached_property
 from math import gcd
 
 from mxtile.cpu.isa import Isa
-from mxtile.cpu.isa.portable import FLOAT_FMA, Core
+from mxtile.cpu.isa.portable import FLOAT_FMA, SHORT_DOT, Core
 from mxtile.cpu.records import GROUP
 from mxtile.formats.elements import BF16, E8M0
 from mxtile.formats.strips import Encoding, ceil_div, round_up
@@ -31,8 +31,8 @@ class Pairing:
     A dot core multiplies bare elements and rescales its sums every `step` values; scales that are constant along K
     wait for the epilogue. The float32 core multiplies dequantized values instead, so it takes any block shape.
 
-    A staged row of `a` is a header, then for each group its values in the order that decoding yields the weights,
-    its scales, and for unsigned weights the terms that cancel their offset.
+    A staged row of `a` is a header, then a record for every `a_step` values: those values in the order that decoding
+    yields the weights, their scale, and for unsigned weights the terms that cancel their offset.
     """
 
     a: Encoding
@@ -86,7 +86,7 @@ class Pairing:
 
     @cached_property
     def corrections(self) -> tuple[int, ...]:
-        """The steps for which a group holds sums of its values."""
+        """The steps for which a record holds sums of its values."""
         if not (self.core.offset or self.b_offsets):
             return ()
         return (self.step(), self.step(True)) if self.folds else (self.step(),)
@@ -96,17 +96,24 @@ class Pairing:
         return 4 // self.core.depth
 
     @cached_property
-    def scales_at(self) -> int:
-        return GROUP * self.value_bytes
+    def scale_at(self) -> int:
+        return self.a_step * self.value_bytes
 
     def corrections_at(self, step: int | None) -> int:
-        """Where the sums for a step start in a group; for None, where they all end."""
+        """Where the sums for a step start in a record; for None, where they all end."""
         before = self.corrections[: None if step is None else self.corrections.index(step)]
-        return self.scales_at + 4 * (self.a_rescaled * GROUP // self.a_step + sum(GROUP // s for s in before))
+        return self.scale_at + 4 * (self.a_rescaled + sum(self.a_step // s for s in before))
+
+    @cached_property
+    def record_bytes(self) -> int:
+        return self.corrections_at(None)
 
     @cached_property
     def group_bytes(self) -> int:
-        return self.corrections_at(None)
+        return GROUP // self.a_step * self.record_bytes
+
+    def value_at(self, i: int) -> int:
+        return i // self.a_step * self.record_bytes + i % self.a_step * self.value_bytes
 
     def row_bytes(self, k: int) -> int:
         """An odd number of cache lines, so that rows spread over the cache's sets."""
@@ -117,8 +124,8 @@ class Pairing:
 def _core(isa: Isa, a: Encoding, b: Encoding) -> Core:
     if a.block % 16 or b.block % 16:
         return FLOAT_FMA
-    if a.element.unit and b.element.unit and not (a.zero_points and a.element.bits == 8):
-        return isa.integer_core
+    if a.element.unit and b.element.unit:
+        return isa.integer_core if a.integer_bound <= 128 else SHORT_DOT
     return isa.bf16_core if all(e.bits <= 8 or e == BF16 for e in (a.element, b.element)) else FLOAT_FMA
 
 

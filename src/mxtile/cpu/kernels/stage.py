@@ -18,23 +18,24 @@ def stage(isa: Isa, pairing: Pairing, rows: Value, columns: Value, source: Rows[
 
 
 def _stage_row(pairing: Pairing, row: Row, columns: Value, header: Pointer, groups: Pointer) -> None:
-    top = Variable(U16(0, 2 * LANES))
+    width = min(pairing.a_step, 2 * LANES)
+    top = Variable(U16(0, width))
 
     def group(k: Value, count: Value | None) -> None:
         out = groups + k // GROUP * pairing.group_bytes
         if pairing.core.integer:
             _integers(pairing, row, k, count, out)
         elif pairing.dots:
-            for i in range(0, GROUP, 2 * LANES):
-                halves = _bfloats(row, k + i, less(count, i))
+            for i in range(0, GROUP, width):
+                halves = _bfloats(row, k + i, less(count, i), width)
                 top.value = maximum(top.value, halves & 0x7FFF)
-                (out + 2 * i).store(_in_decode_order(pairing, halves))
+                (out + pairing.value_at(i)).store(_in_decode_order(pairing, halves))
         else:
             for i in range(0, GROUP, LANES):
                 (out + 4 * i).store(row.values(k + i, less(count, i)))
         if pairing.a_rescaled:
             for j, i in enumerate(range(0, GROUP, pairing.a_step)):
-                (out + pairing.scales_at + 4 * j).store(row.scales(k + i) * pairing.unit(pairing.a))
+                (out + j * pairing.record_bytes + pairing.scale_at).store(row.scales(k + i) * pairing.unit(pairing.a))
 
     sweep(0, columns, GROUP, group)
     if pairing.a_normalised:
@@ -53,28 +54,31 @@ def _in_decode_order(pairing: Pairing, values: Value) -> Value:
 
 def _integers(pairing: Pairing, row: Row, k: Value, count: Value | None, out: Pointer) -> None:
     element, width, sums = pairing.a.element, min(pairing.step(), 2 * LANES), []
+    staged = I8 if pairing.value_bytes == 1 else I16
     for i in range(0, GROUP, width):
-        if isinstance(element, Integer) and element.bits == 8:
+        if isinstance(element, Integer) and element.bits == 8 and not pairing.a.zero_points:
             values = row.codes(k + i, less(count, i), width).view(I8)
         else:
             pieces = [row.elements(k + j, less(count, j)) for j in range(i, i + width, LANES)]
-            values = (concatenate(pieces) * (1 / pairing.unit(pairing.a))).to(I32).to(I8)
-        ordered = _in_decode_order(pairing, values)
-        (out + i * pairing.value_bytes).store(ordered if pairing.value_bytes == 1 else ordered.to(I16))
-        # x86 sums unsigned bytes in one instruction.
-        sums.append((values.view(U8) ^ 128).to(I32).reduce("add") - 128 * width)
+            values = (concatenate(pieces) * (1 / pairing.unit(pairing.a))).to(I32).to(staged)
+        (out + pairing.value_at(i)).store(_in_decode_order(pairing, values).to(staged))
+        if values.type == I8:  # x86 sums unsigned bytes in one instruction
+            sums.append((values.view(U8) ^ 128).to(I32).reduce("add") - 128 * width)
+        else:
+            sums.append(values.to(I32).reduce("add"))
     # With zero points the offset differs by column, and the main loop multiplies by it.
     offset = 1 if pairing.b.zero_points else pairing.core.offset
     for step in pairing.corrections:
         for j in range(GROUP // step):
             total = sum(sums[j * step // width : (j + 1) * step // width], I32(0))
-            (out + pairing.corrections_at(step) + 4 * j).store(total * -offset)
+            record, position = divmod(j, pairing.a_step // step)
+            (out + record * pairing.record_bytes + pairing.corrections_at(step) + 4 * position).store(total * -offset)
 
 
-def _bfloats(row: Row, k: Value, count: Value | None) -> Value:
+def _bfloats(row: Row, k: Value, count: Value | None, width: int) -> Value:
     if row.encoding.element == BF16:
-        return row.codes(k, count, 2 * LANES)
-    return (concatenate([row.elements(k + i, less(count, i)) for i in (0, LANES)]).view(U32) >> 16).to(U16)
+        return row.codes(k, count, width)
+    return (concatenate([row.elements(k + i, less(count, i)) for i in range(0, width, LANES)]).view(U32) >> 16).to(U16)
 
 
 def _normalise(pairing: Pairing, exponent: Value, columns: Value, header: Pointer, groups: Pointer) -> None:

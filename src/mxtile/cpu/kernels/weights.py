@@ -7,7 +7,7 @@ from math import gcd
 from typing import Protocol
 
 from mxtile.cpu.isa import Isa
-from mxtile.cpu.jit.flow import Index, Pointer, at, index
+from mxtile.cpu.jit.flow import Pointer, at, index
 from mxtile.cpu.jit.vector import F32, I32, U8, U32, Value, maximum, minimum
 from mxtile.cpu.kernels import decode, numerics
 from mxtile.cpu.kernels.pairing import FOLD_BITS, Pairing
@@ -30,8 +30,9 @@ class Step(Protocol):
 
 class Weights(Protocol):
     unroll: int  # values of K in one pass of the innermost loop
+    registers: int  # that supplying the words takes, for each register of columns
 
-    def step(self, k: Value, column: Index) -> Step: ...
+    def step(self, number: Value, column: Value) -> Step: ...
 
 
 def largest_exponent(exponents: Value) -> Value:
@@ -45,9 +46,10 @@ class Packed:
     def __init__(self, isa: Isa, pairing: Pairing, folded: bool, panel: Panel[Value]) -> None:
         self.isa, self.pairing, self.folded, self.panel = isa, pairing, folded, panel
         self.unroll = min(pairing.step(folded), K_ALIGN)
+        self.registers = 4
 
-    def step(self, k: Value, column: Index) -> Step:
-        return _PackedStep(self, k, index(column))
+    def step(self, number: Value, column: Value) -> Step:
+        return _PackedStep(self, number * self.pairing.step(self.folded), column)
 
 
 class _PackedStep:
@@ -113,10 +115,10 @@ class Decoded:
         self.isa, self.pairing, self.buffer, self.start = isa, pairing, buffer, start
         self.size = pairing.step(folded)
         self.unroll = min(self.size, 8 * pairing.core.depth)
-        self.header = pairing.b_rescaled + pairing.b_offsets
+        self.registers, self.header = 1, pairing.b_rescaled + pairing.b_offsets
 
-    def step(self, k: Value, column: Index) -> "_DecodedStep":
-        rows = (k - self.start) // self.size * (self.header + self.size // self.pairing.core.depth)
+    def step(self, number: Value, column: Value) -> "_DecodedStep":
+        rows = (number - self.start // self.size) * (self.header + self.size // self.pairing.core.depth)
         return _DecodedStep(self, self.buffer + rows * (4 * PANEL) + column * 4)
 
 
@@ -124,27 +126,51 @@ class _DecodedStep:
     def __init__(self, weights: Decoded, start: Pointer) -> None:
         self.pairing, self.lanes, self.header, self.start = weights.pairing, weights.isa.lanes, weights.header, start
 
-    def _row(self, row: Index) -> Pointer:
-        return self.start + row * (4 * PANEL)
+    def scale_address(self) -> Pointer:
+        return self.start
 
-    def _word(self, within: Value, j: int) -> Pointer:
-        return self._row(within // self.pairing.core.depth) + (self.header + j) * (4 * PANEL)
+    def offset_address(self) -> Pointer:
+        return self.start + (self.header - 1) * (4 * PANEL)
+
+    def word_address(self, within: Value, j: int) -> Pointer:
+        return self.start + within * (4 * PANEL // self.pairing.core.depth) + (self.header + j) * (4 * PANEL)
 
     def scale(self) -> Value:
-        return self._row(0).load(F32, self.lanes)
+        return self.scale_address().load(F32, self.lanes)
 
     def offset(self) -> Value:
-        return self._row(self.header - 1).load(I32, self.lanes)
+        return self.offset_address().load(I32, self.lanes)
 
     def words(self, within: Value, count: int) -> Iterator[Value]:
-        return (self._word(within, j).load(U32, self.lanes) for j in range(count // self.pairing.core.depth))
+        return (self.word_address(within, j).load(U32, self.lanes) for j in range(count // self.pairing.core.depth))
 
-    def copy_header(self, source: Step) -> None:
-        if self.pairing.b_rescaled:
-            self._row(0).store(source.scale())
-        if self.pairing.b_offsets:
-            self._row(self.header - 1).store(source.offset())
 
-    def copy_words(self, source: Step, within: Value, count: int) -> None:
-        for j, word in enumerate(source.words(within, count)):
-            self._word(within, j).store(word)
+class Keeping:
+    """Packed weights that leave all they yield in a buffer."""
+
+    def __init__(self, packed: Packed, decoded: Decoded) -> None:
+        self.packed, self.decoded, self.unroll, self.registers = packed, decoded, packed.unroll, packed.registers
+
+    def step(self, number: Value, column: Value) -> Step:
+        return _KeepingStep(self.packed.step(number, column), self.decoded.step(number, column))
+
+
+class _KeepingStep:
+    def __init__(self, source: Step, target: _DecodedStep) -> None:
+        self.source, self.target = source, target
+
+    def scale(self) -> Value:
+        return _kept(self.source.scale(), self.target.scale_address())
+
+    def offset(self) -> Value:
+        return _kept(self.source.offset(), self.target.offset_address())
+
+    def words(self, within: Value, count: int) -> Iterator[Value]:
+        return (
+            _kept(word, self.target.word_address(within, j)) for j, word in enumerate(self.source.words(within, count))
+        )
+
+
+def _kept(value: Value, address: Pointer) -> Value:
+    address.store(value)
+    return value

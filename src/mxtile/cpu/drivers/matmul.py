@@ -1,0 +1,136 @@
+"""Dense, batched and grouped products: stage the inputs, run a schedule's items, then quantize whole rows if asked."""
+
+from mxtile.cpu.drivers.native import add, call, clear, native, peek, read, wait, word, write
+from mxtile.cpu.drivers.tile import accumulate, convert, finish, moved, nothing, panel_memory, plain
+from mxtile.cpu.jobs import (
+    CLOSING,
+    FINISHED,
+    HEADER,
+    JOB,
+    PREPARING,
+    READY,
+    TABLE,
+    THREADS,
+    TOTALS,
+    Group,
+    MatmulJob,
+    Product,
+    Setup,
+    batch_rows,
+)
+from mxtile.cpu.records import GROUP, TILE, TOTALS_STRIDE, Accumulators, Ahead
+from mxtile.formats.strips import ceil_div, round_up
+from mxtile.schedule.tiles import count, item_count, place, region
+
+_GROUP = 8 * len(Group._fields)
+
+
+def work(base: int) -> None:
+    job = read(MatmulJob, base + JOB)
+    s = read(Setup, job.setup)
+    t, wave, me = s.tiling, job.wave, add(base + THREADS, 1)
+    own = base + s.threads + me * s.thread_bytes
+
+    batch = batch_rows(t.k)
+    preparations = 1 + (ceil_div(s.m, batch) if s.staged and wave.start == 0 else 0)
+    item = add(base + PREPARING, 1)
+    while item < preparations:
+        if item == 0:
+            clear(base + HEADER, 64 * s.counters)
+        else:
+            row = (item - 1) * batch
+            target = plain(base + s.staged, s.staged_bytes, row, 0)
+            convert(s.input, min(batch, s.m - row), t.k, moved(job.a, row, 0), target, own)
+        add(base + READY, 1)
+        item = add(base + PREPARING, 1)
+    wait(base + READY, preparations, s.relax)
+
+    # A thread takes its own worker's items in order, then helps with the others'.
+    done = 0
+    for turn in range(t.workers):
+        worker = (me + turn) % t.workers
+        queue, first = base + HEADER + 64 * worker, wave.start + worker
+        while first + peek(queue) * t.workers < wave.stop:
+            item = first + add(queue, 1) * t.workers
+            if item < wave.stop:
+                then = _weights_of(base, item + t.workers) if item + t.workers < wave.stop else nothing(own)
+                _item(base, item, then, own)
+                done += 1
+
+    output = read(Product, s.product).output
+    if output.whole_rows and wave.stop == item_count(t):
+        add(base + FINISHED, done)
+        batch = batch_rows(t.n)
+        row = add(base + CLOSING, batch)
+        while row < s.rows:
+            wait(base + FINISHED, wave.stop - wave.start, s.relax)
+            floats = plain(base + s.floats, 4 * round_up(t.n, 16), row, 0)
+            convert(output, min(batch, s.rows - row), t.n, floats, moved(job.out, row, 0), own)
+            row = add(base + CLOSING, batch)
+
+
+@native
+def _locate(base: int, item: int) -> tuple[Group, int, int, tuple[int, int, int, int, int, int, int]]:
+    """An item's group, tile, part and region."""
+    job = read(MatmulJob, base + JOB)
+    s = read(Setup, job.setup)
+    t, zero = s.tiling, item * 0
+    tile, part = place(t, item, count(s.m, t.tile_m))
+    group = Group(zero, zero, zero, s.m, zero, zero)
+    if job.groups:
+        low, high = zero, job.group_count
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (middle, high) if word(job.groups + _GROUP * middle) <= tile else (low, middle)
+        group = read(Group, job.groups + _GROUP * low)
+    return group, tile, part, region(t, group.rows, tile - group.first_tile, part, tile >= t.tiles - t.cut)
+
+
+@native
+def _weights_of(base: int, item: int) -> Ahead[int]:
+    group, _, _, (_, _, _, column, _, k, depth) = _locate(base, item)
+    product = read(Setup, read(MatmulJob, base + JOB).setup).product
+    return panel_memory(product, group.matrix, item * 0, column, k, k + depth)
+
+
+@native
+def _point(own: int, rows: int, first: int, stride: int) -> None:
+    for i in range(rows):
+        write(own + TABLE + 8 * i, first + i * stride)
+
+
+@native
+def _item(base: int, item: int, then: Ahead[int], own: int) -> None:
+    job = read(MatmulJob, base + JOB)
+    s = read(Setup, job.setup)
+    t, p = s.tiling, read(Product, s.product)
+    group, tile, part, (_, row, rows, column, columns, start, depth) = _locate(base, item)
+    if rows == 0 or columns == 0:
+        return
+    slot = tile - job.wave.first_cut
+    split = t.parts_k > 1 and slot >= 0
+    first_part = base + s.partials + slot * t.parts_k * s.partial_bytes
+    totals = first_part + part * s.partial_bytes if split else own + TOTALS
+    staged = base + s.staged + (group.a_row + row) * s.staged_bytes if s.staged else own + s.own_staged
+
+    clear(totals, rows * TOTALS_STRIDE)
+    _point(own, rows, staged, s.staged_bytes)
+    for k in range(start, start + depth, p.k_block):
+        if not s.staged:
+            source, target = moved(job.a, group.a_row + row, k), plain(staged, s.staged_bytes, 0, 0)
+            convert(s.input, rows, min(p.k_block, start + depth - k), source, target, own)
+            _point(own, rows, staged - k // GROUP * s.group_bytes, s.staged_bytes)
+        accumulate(s.product, group.matrix, rows, column, columns, k, start + depth, totals, own, then)
+    _point(own, rows, staged, s.staged_bytes)
+
+    if split:
+        # Whoever finishes a tile's last part sums them all, in ascending K. So nobody waits.
+        if add(base + HEADER + 64 * (t.workers + slot), 1) < t.parts_k - 1:
+            return
+        totals, width = first_part, columns * p.adjacent if p.halves == 1 else TILE
+        for later in range(first_part + s.partial_bytes, first_part + t.parts_k * s.partial_bytes, s.partial_bytes):
+            call(s.add, rows, width, Accumulators(later, TOTALS_STRIDE, 0, 0, 0, 0, 0), totals, TOTALS_STRIDE)
+    row += group.out_row
+    floats = plain(base + s.floats, 4 * round_up(t.n, 16), row, 0)
+    bias = job.bias + 4 * group.bias_row * p.height
+    finish(s.product, group.matrix, bias, rows, column, columns, totals, moved(job.out, row, 0), floats, own)

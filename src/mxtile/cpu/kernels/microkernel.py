@@ -1,0 +1,129 @@
+"""The innermost loops: a few rows by a few registers of columns, over a range of K."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from mxtile.cpu.isa import Isa
+from mxtile.cpu.jit.flow import Pointer, Variable, at, forget_memory, index, loop
+from mxtile.cpu.jit.vector import F32, I32, U32, Value, fma, minimum, where
+from mxtile.cpu.kernels.pairing import ROW_HEADER, Pairing
+from mxtile.cpu.kernels.weights import Step, Weights
+from mxtile.cpu.records import TOTALS_STRIDE, Ahead
+from mxtile.formats.strips import LINE
+
+
+class Prefetcher:
+    """Walks some memory in `count` steps, one run after another: a single stream is faster than several.
+
+    Steps shorter than a line repeat it, which costs less than a branch.
+    """
+
+    def __init__(self, ahead: Ahead[Value], count: Value) -> None:
+        self.first, self.stride, self.gap = at(ahead.start), ahead.stride, ahead.stride - ahead.size
+        self.pace = minimum((ahead.size * ahead.runs + count - 1) // count, LINE)
+        self.position, self.end = Variable(index(0)), Variable(ahead.size)
+
+    def advance(self, steps: int) -> None:
+        for _ in range(steps):
+            (self.first + self.position.value).prefetch()
+            self.position.value += self.pace
+        done = self.position.value >= self.end.value
+        self.position.value += where(done, self.gap, 0)
+        self.end.value += where(done, self.stride, 0)
+
+
+class _InMemory:
+    """A total for which no register is left."""
+
+    def __init__(self, home: Pointer, like: Value) -> None:
+        self._home, self._like = home, like
+
+    @property
+    def value(self) -> Value:
+        return self._home.load(self._like.type, self._like.lanes)
+
+    @value.setter
+    def value(self, value: Value) -> None:
+        self._home.store(value)
+
+
+@dataclass
+class Microkernel:
+    """Each step of K sums bare products in registers, then scales those sums and adds them to the totals."""
+
+    isa: Isa
+    pairing: Pairing
+    step: int
+    vectors: int
+    table: Pointer
+    totals: Pointer
+    columns: Value
+
+    def run(
+        self, weights: Weights, first: Value, rows: int, start: Value, stop: Value, prefetch: Callable[[], None]
+    ) -> None:
+        isa, size, offsets = self.isa, self.step, range(0, self.vectors * self.isa.lanes, self.isa.lanes)
+        inputs = [(self.table + (first + r) * 8).follow() + ROW_HEADER for r in range(rows)]
+        like = (I32 if self.pairing.exact else F32)(0, isa.lanes)
+        in_registers = (2 * rows + weights.registers) * self.vectors + 2 <= isa.registers
+        for column in loop(0, self.columns, offsets.stop, never_empty=True):
+            corner = self.totals + (first * TOTALS_STRIDE + column * 4)
+            homes = [_InMemory(corner + (r * TOTALS_STRIDE + 4 * c), like) for r in range(rows) for c in offsets]
+            totals = [Variable(home.value) if in_registers else home for home in homes]
+            for number in loop(start // size, (stop + size - 1) // size, never_empty=True):
+                steps = [weights.step(number, column + c) for c in offsets]
+                length = minimum(stop - number * size, size) if size > weights.unroll else index(size)
+                sums = self._sums(inputs, steps, number, length, weights.unroll, prefetch)
+                if not in_registers:
+                    forget_memory()
+                for total, term, scale in zip(totals, sums, self._scales(inputs, steps, number)):
+                    term = term if term.type == like.type else term.to(F32)
+                    total.value = total.value + term if scale is None else fma(term, scale, total.value)
+            if in_registers:
+                for home, total in zip(homes, totals):
+                    home.value = total.value
+
+    def _record(self, number: Value) -> tuple[Value, Value]:
+        """Where a step's record starts in a staged row, and which of the record's steps it is."""
+        per_record = self.pairing.a_step // self.step
+        return number // per_record * self.pairing.record_bytes, number % per_record
+
+    def _sums(
+        self,
+        inputs: list[Pointer],
+        steps: list[Step],
+        number: Value,
+        length: Value,
+        unroll: int,
+        prefetch: Callable[[], None],
+    ) -> list[Value]:
+        isa, pairing, (record, part) = self.isa, self.pairing, self._record(number)
+        offsets = [step.offset() if pairing.b_offsets else None for step in steps]
+        sums = [[Variable(self._initial(row + record, part, offset)) for offset in offsets] for row in inputs]
+        for within in loop(0, length, unroll, never_empty=True):
+            prefetch()
+            position = record + (part * self.step + within) * pairing.value_bytes
+            for j, words in enumerate(zip(*(step.words(within, unroll) for step in steps))):
+                for row, row_sums in zip(inputs, sums):
+                    x = (row + position + 4 * j).load(U32).splat(isa.lanes)
+                    for word, total in zip(words, row_sums):
+                        total.value = isa.dot(pairing.core, total.value, word, x)
+        return [total.value for row_sums in sums for total in row_sums]
+
+    def _initial(self, record: Pointer, part: Value, offset: Value | None) -> Value:
+        """Sums start at the term that cancels the weights' offset."""
+        pairing, lanes = self.pairing, self.isa.lanes
+        if not pairing.corrections:
+            return (I32 if pairing.core.integer else F32)(0, lanes)
+        correction = (record + pairing.corrections_at(self.step) + part * 4).load(I32).splat(lanes)
+        return correction if offset is None else correction * offset
+
+    def _scales(self, inputs: list[Pointer], steps: list[Step], number: Value) -> Iterator[Value | None]:
+        pairing = self.pairing
+        scales = [step.scale() if pairing.b_rescaled else None for step in steps]
+        for row in inputs:
+            if pairing.a_rescaled:
+                own = (row + self._record(number)[0] + pairing.scale_at).load(F32).splat(self.isa.lanes)
+                yield from (own if scale is None else scale * own for scale in scales)
+            else:
+                yield from scales

@@ -1,0 +1,34 @@
+"""Kernels that do nothing but reach the machine's limits. They run as conversions of rows (see `drivers.rows`)."""
+
+from mxtile.cpu.isa import Isa
+from mxtile.cpu.isa.portable import Core
+from mxtile.cpu.jit.flow import Variable, at, loop
+from mxtile.cpu.jit.vector import F32, I32, U32, Value
+from mxtile.cpu.records import Rows
+
+CHAINS = 12  # independent sums: enough to hide any dot's latency, few enough for 16 registers
+
+
+def read(isa: Isa, streams: int, ahead: int, rows: Value, columns: Value, source: Rows[Value], _: Rows[Value]) -> Value:
+    """Load every byte, in this many interleaved streams, prefetching `ahead` bytes on if that is not 0."""
+    total = Variable(U32(0, 16))
+    start, length = at(source.codes) + source.row * source.stride, rows * columns // streams
+    for offset in loop(0, length, 64):
+        for stream in range(streams):
+            line = start + length * stream + offset
+            if ahead:
+                (line + ahead).prefetch()
+            total.value ^= line.load(U32, 16)
+    return total.value.reduce("or")
+
+
+def dots(isa: Isa, core: Core, rows: Value, columns: Value, source: Rows[Value], _: Rows[Value]) -> Value:
+    """rows · columns · CHAINS dot instructions, on operands that the first cache holds."""
+    data, type = at(source.codes), I32 if core.integer else F32
+    weights = [(data + 64 * i).load(U32, isa.lanes) for i in range(2)]
+    totals = [Variable(type(0, isa.lanes)) for _ in range(CHAINS)]
+    for i in loop(0, rows * columns):
+        for j, total in enumerate(totals):
+            x = (data + i % 64 * 64 + j // 2 * 4).load(U32).splat(isa.lanes)
+            total.value = isa.dot(core, total.value, weights[j % 2], x)
+    return sum((total.value.view(U32) for total in totals), U32(0)).reduce("or")

@@ -1,0 +1,186 @@
+"""Products on the CPU. What depends only on the weights and the kinds of the other operands is prepared once."""
+
+from functools import lru_cache
+from itertools import accumulate, pairwise
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from mxtile.cpu import isa as isas
+from mxtile.cpu import operands, product, team
+from mxtile.cpu.isa import Isa
+from mxtile.cpu.jit.compiler import driver, kernel
+from mxtile.cpu.jobs import HEADER, SPARE, Setup, spare_bytes
+from mxtile.cpu.kernels.finish import Epilogue, finish
+from mxtile.cpu.kernels.pairing import Pairing, pair
+from mxtile.cpu.memory import Record, header, scratch
+from mxtile.cpu.operands import Owners
+from mxtile.cpu.records import TILE, TOTALS_STRIDE, Rows
+from mxtile.formats import Format
+from mxtile.formats.elements import FP32, INT32
+from mxtile.formats.strips import Encoding, round_up
+from mxtile.problems import Finish, Linear, Matmul
+from mxtile.schedule import cost
+from mxtile.schedule.options import Device, Schedule, Shape
+from mxtile.schedule.resolve import resolve, waves
+from mxtile.schedule.tiles import Tiling, count
+from mxtile.tensor import PackedTensor, QuantizedTensor
+from mxtile.tensor.dtypes import FLOATS, PLAIN
+from mxtile.tensor.relayout import in_rows
+
+_JOB = header(4 + 3 + 2 * len(Rows._fields))
+_SMALL = 20_000  # cycles of work for which waking a second thread does not pay
+
+
+@lru_cache(4096)
+def _tiling(schedule: Schedule | None, shape: Shape, device: Device, split_k: bool) -> Tiling:
+    if schedule is None:
+        alone = device._replace(workers=1)
+        if cost.cycles(resolve(Schedule(), shape, alone), shape, alone) < _SMALL:
+            device = alone
+        schedule = cost.choose(shape, device, split_k)
+    return resolve(schedule, shape, device)
+
+
+class _Launch(NamedTuple):
+    setup: Record
+    tiling: Tiling
+    waves: list[tuple[int, int, int]]
+    threads: int
+    scratch: int
+
+
+class PreparedProduct:
+    def __init__(self, isa: Isa, a: Encoding, w: QuantizedTensor, how: Finish, input_format: Format | None) -> None:
+        w, self.k, self.n = product.usable(w, how.activation), w.shape[-1], how.columns(w.shape[-2])
+        b = w.encoding
+        if how.out == torch.int32:
+            a, b = operands.unscaled(a), operands.unscaled(b)
+        staged = operands.row_encoding(input_format) if input_format else a
+        self.pairing: Pairing = pair(isa, staged, b, self.k)
+        self.input = product.conversion(isa, a, staged, self.pairing)
+        if isinstance(how.out, Format):
+            out, self.output = FP32, product.conversion(isa, Encoding(FP32), operands.row_encoding(how.out), None)
+        else:
+            out, self.output = PLAIN[how.out], product.NO_CONVERSION
+        owners: Owners = []
+        bias, onto = None if how.bias is None else PLAIN[how.bias.dtype], how.onto is not None
+        built = product.build(isa, self.pairing, w, out, bias, how.activation, self.output, owners, onto)
+        self.product, self.k_block, self.isa = Record(built, owners), built.k_block, isa
+        self.device = product.device(isa, self.pairing, self.k, how.activation, self.output, bool(built.strips))
+        self.driver = driver("matmul", isa)
+        self._last: tuple[object, _Launch] | None = None
+
+    def _launch(
+        self, m: int, rows: int, shape: Shape, schedule: Schedule | None, keep_order: bool, threads: int
+    ) -> _Launch:
+        pairing, device = self.pairing, self.device._replace(workers=threads)
+        t = _tiling(schedule, shape, device, pairing.exact or not keep_order)
+        (held, fills), threads, tallest = waves(t), min(threads, t.workers), min(t.tile_m, shape.m)
+        # With one tile across, nobody shares staged rows: each item stages its own, a block at a time, in cache.
+        own = count(t.n, t.tile_n) == 1 and not self.input.whole_rows and shape.batch * shape.m <= m
+        row_bytes = pairing.row_bytes(self.k_block if own else self.k)
+        widest = (self.k_block if own else self.k) if self.input.quantize else 0
+        spare = round_up(SPARE + max(map(spare_bytes, (widest, TILE))), 64)
+        thread_bytes = round_up(spare + own * tallest * row_bytes, 4096)
+        counters, partial_bytes = t.workers + held, tallest * TOTALS_STRIDE
+        staged, partials, floats, spaces, end = accumulate((
+            HEADER + 64 * counters,
+            0 if own else m * row_bytes,
+            held * t.parts_k * partial_bytes,
+            self.output.whole_rows * rows * 4 * round_up(t.n, 16),
+            threads * thread_bytes,
+        ))  # fmt: skip
+        totals = INT32 if pairing.exact else FP32
+        add = kernel(finish, self.isa, Epilogue(totals, totals, accumulate=True)) if held else 0
+        setup = Setup(
+            self.product.address, add, team.RELAX, m, rows, 0 if own else staged, spare, row_bytes, pairing.group_bytes,
+            counters, partials, partial_bytes, floats, spaces, thread_bytes, self.input, t,
+        )  # fmt: skip
+        return _Launch(Record(setup), t, fills, threads, end)
+
+    def launch(self, m: int, rows: int, shape: Shape, schedule: Schedule | None, keep_order: bool) -> _Launch:
+        """For `m` rows of inputs and `rows` of outputs."""
+        key = m, rows, shape, schedule, keep_order, torch.get_num_threads()
+        if (last := self._last) is None or last[0] != key:
+            last = self._last = key, self._launch(*key)
+        return last[1]
+
+    def run(
+        self, launch: _Launch, a: tuple[int, ...], out: tuple[int, ...], bias: int, groups: tuple[int, int] = (0, 0)
+    ) -> None:
+        space = scratch.reserve(launch.scratch)
+        for wave in launch.waves:
+            _JOB.pack_into(space.bytes, 0, launch.setup.address, bias, *groups, *wave, *a, *out)
+            team.run(self.driver, space.address, launch.threads)
+
+
+def _prepared(a: Encoding, w: QuantizedTensor, how: Finish, input_format: Format | None) -> PreparedProduct:
+    """Packed weights never change, so they keep what was prepared for them."""
+    isa = isas.current()
+    if not isinstance(w, PackedTensor) or w.transposed:
+        return PreparedProduct(isa, a, w, how, input_format)
+    key = isa, a, how.out, how.bias is not None and how.bias.dtype, how.activation, how.onto is None, input_format
+    if key not in w.plans:
+        w.plans[key] = PreparedProduct(isa, a, w, how, input_format)
+    return w.plans[key]
+
+
+def _groups(p: Matmul, m: int, heights: tuple[int, ...], t: Tiling) -> np.ndarray:
+    """Group records."""
+    index, across = np.arange(len(heights) or p.rows // m), count(t.n, t.tile_n)
+    if p.batch is not None:
+        a, w, bias = p.batch.numpy().T
+        return np.stack([index * count(m, t.tile_m) * across, a * m, index * m, np.full_like(a, m), w, bias], 1)
+    rows = np.array(heights)
+    tiles, starts = -(-rows // t.tile_m) * across, rows.cumsum() - rows
+    per_group = p.finish.bias is not None and p.finish.bias.ndim > 1
+    return np.stack([tiles.cumsum() - tiles, starts, starts, rows, index, index * per_group], 1)
+
+
+def matmul(p: Matmul) -> torch.Tensor | QuantizedTensor:
+    how, a = p.finish, in_rows(p.a)
+    prepared = _prepared(a.encoding, p.w, how, p.input_format)
+    m, rows = prod(a.shape[:-1]), p.rows
+    heights: tuple[int, ...] = ()
+    if p.ends is not None:
+        heights = tuple(stop - start for start, stop in pairwise([0, *p.ends]))
+        m = rows = sum(heights)
+        shape = Shape(max(heights), prepared.n, prepared.k, 1, heights)
+    elif p.batch is not None:
+        shape = Shape(a.shape[-2], prepared.n, prepared.k, len(p.batch))
+    else:
+        shape = Shape(m, prepared.n, prepared.k)
+
+    owners: Owners = []
+    out = operands.output(how, (p.rows, prepared.n), filled=rows)
+    if rows:
+        launch, groups = prepared.launch(m, rows, shape, p.schedule, p.keep_order), (0, 0)
+        if p.ends is not None or p.batch is not None:
+            table = _groups(p, shape.m, heights, launch.tiling)
+            groups = operands.address(torch.from_numpy(table), owners), len(table)
+        target = operands.plain_rows(out, owners) if isinstance(out, torch.Tensor) else operands.rows_of(out, owners)
+        prepared.run(launch, operands.rows_of(a, owners), target, operands.address(how.bias, owners), groups)
+    return out
+
+
+def linear(w: QuantizedTensor, dtype: torch.dtype, biased: bool, input_format: Format | None) -> Linear:
+    how = Finish(dtype, torch.empty(0, dtype=torch.float32) if biased else None)
+    prepared = PreparedProduct(isas.current(), Encoding(FLOATS[dtype]), w, how, input_format)
+    (n, k), size, rest = w.shape, dtype.itemsize, operands.NO_ROWS[2:]
+
+    def run(x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        """A call at one token is over in microseconds, so every line here shows."""
+        x, out, m = x.contiguous(), x.new_empty((*x.shape[:-1], n)), x.numel() // k
+        launch = prepared.launch(m, m, Shape(m, n, k), None, True)
+        prepared.run(
+            launch,
+            (x.data_ptr(), k * size, *rest),
+            (out.data_ptr(), n * size, *rest),
+            0 if bias is None else bias.data_ptr(),
+        )
+        return out
+
+    return run

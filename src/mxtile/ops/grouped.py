@@ -1,0 +1,148 @@
+"""Products over ragged groups of rows, and their epilogue alone."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+from mxtile import reference
+from mxtile.epilogue import Activation
+from mxtile.formats import Format
+from mxtile.ops.backends import backend
+from mxtile.ops.conversion import quantize
+from mxtile.ops.execute import Options, checked_bias, execute, output_type
+from mxtile.ops.moe import SILU
+from mxtile.ops.operands import INDEX_TYPES, Operand, as_quantized, check_activation
+from mxtile.problems import Finish, Matmul
+from mxtile.schedule.options import Schedule, checked
+from mxtile.tensor.dtypes import FLOATS, PLAIN, check_dtype, check_tensor
+
+Sizes = torch.Tensor | Sequence[int] | None
+
+
+def _ends(counts: Sizes, offsets: Sizes, groups: int | None, rows: int) -> list[int]:
+    if (counts is None) == (offsets is None):
+        raise ValueError("give the groups' sizes as either counts or offsets, and not both")
+    name, sizes = ("counts", counts) if offsets is None else ("offsets", offsets)
+    if isinstance(sizes, torch.Tensor):
+        check_tensor(name, sizes, INDEX_TYPES)
+        sizes = sizes.tolist()
+    if (
+        not isinstance(sizes, Sequence)
+        or not all(type(size) is int for size in sizes)
+        or len(sizes) != (groups or len(sizes))
+    ):
+        raise ValueError(f"{name} must be {groups or 'some'} integers, one for each group; got {sizes!r:.100}")
+    ends, total = [], 0
+    for i, size in enumerate(sizes):
+        end = size if offsets is not None else total + size
+        if not total <= end <= rows:
+            raise ValueError(
+                f"{name} must give groups that end in order within the {rows} rows; got {name}[{i}] = {size}"
+            )
+        ends.append(total := end)
+    return ends
+
+
+def grouped_matmul(
+    a: Operand,
+    w: Operand,
+    counts: Sizes = None,
+    offsets: Sizes = None,
+    bias: torch.Tensor | None = None,
+    activation: Activation | None = None,
+    out_dtype: torch.dtype | None = None,
+    out_format: str | Format | None = None,
+    schedule: Schedule | str = "auto",
+    *,
+    out_options: Options = None,
+) -> Any:
+    """Each run of the rows of `a` [M, K] times its own matrix of `w` [E, N, K], then bias, activation and quantizing.
+
+    Give the runs' `counts`, or their ends as `offsets`. Rows after the last run give zeros. `bias` is [E, N] or [N].
+    """
+    left = as_quantized("a", a)
+    right = as_quantized("w", w, left.device)
+    if left.ndim != 2 or right.ndim != 3 or left.shape[1] != right.shape[2] or not len(right):
+        raise ValueError(f"a must be [M, K] and w [E, N, K], got shapes {list(left.shape)} and {list(right.shape)}")
+    (groups, n, _), rows = right.shape, len(left)
+    ends = _ends(counts, offsets, groups, rows)
+    bias = checked_bias(bias, left.device)
+    if bias is not None and bias.shape not in ((groups, n), (n,)):
+        raise ValueError(f"bias must have shape {[groups, n]} or {[n]}, got {list(bias.shape)}")
+    if activation is not None:
+        check_activation(activation, n, "w")
+    out = output_type((left, right), out_dtype, out_format, out_options)
+    how = Finish(torch.float32 if out == torch.int32 and activation and not out_dtype else out, bias, activation)
+    problem = Matmul(left, right, rows, how, ends=ends, schedule=checked(schedule))
+    return execute(problem, (rows, how.columns(n)), (a, w), out_options)
+
+
+def dequant_swiglu(
+    acc: torch.Tensor,
+    row_scales: torch.Tensor | None = None,
+    column_scales: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    activation: Activation = SILU,
+    out_dtype: torch.dtype | None = None,
+    out_format: str | Format | None = None,
+    *,
+    counts: Sizes = None,
+    offsets: Sizes = None,
+    out_options: Options = None,
+) -> Any:
+    """activation((acc + int32 bias) · row scale · column scale + float bias), for int32 or float `acc` [..., N].
+
+    `row_scales` has one value for each row, and `column_scales` and `bias` are [N]; with `counts` or `offsets` they
+    may be [E, N], and rows after the last group give zeros.
+    """
+    check_tensor("acc", acc, PLAIN)
+    if not acc.ndim:
+        raise ValueError("acc must have shape [..., N], got a scalar")
+    n, rows = acc.shape[-1], acc.shape[:-1].numel()
+    check_activation(activation, n, "acc")
+    out = output_type(
+        (),
+        out_dtype or (None if out_format else acc.dtype if acc.dtype in FLOATS else torch.float32),
+        out_format,
+        out_options,
+    )
+    dtype = torch.float32 if isinstance(out, Format) else out
+    check_dtype("out_dtype", dtype, FLOATS)
+    ends = [rows] if counts is None and offsets is None else _ends(counts, offsets, None, rows)
+    if row_scales is not None:
+        check_tensor("row_scales", row_scales, FLOATS, acc.device)
+        if row_scales.numel() != 1 and row_scales.shape not in (acc.shape[:-1], (*acc.shape[:-1], 1), (rows,)):
+            raise ValueError(f"row_scales must have shape {list(acc.shape[:-1])}, got {list(row_scales.shape)}")
+        row_scales = row_scales.float().reshape(-1).expand(rows)
+    if column_scales is not None:
+        check_tensor("column_scales", column_scales, FLOATS, acc.device)
+        column_scales = _by_group("column_scales", column_scales.float(), len(ends), n)
+    bias = checked_bias(bias, acc.device)
+    if bias is not None:
+        if bias.dtype == torch.int32 != acc.dtype:
+            raise ValueError(f"an int32 bias needs an int32 acc, got {acc.dtype}")
+        bias = _by_group("bias", bias, len(ends), n)
+
+    trains = torch.is_grad_enabled() and any(
+        t is not None and t.requires_grad for t in (acc, row_scales, column_scales, bias)
+    )
+    finish, sums, pieces = (reference if trains else backend(acc.device)).finish, acc.reshape(rows, n), []
+    for i, (start, stop) in enumerate(pairwise([0, *ends])):
+        scales = (
+            None if row_scales is None else row_scales[start:stop],
+            None if column_scales is None else column_scales[i],
+        )
+        pieces.append(finish(sums[start:stop], *scales, Finish(dtype, None if bias is None else bias[i], activation)))
+    columns = Finish(dtype, activation=activation).columns(n)
+    if ends != [rows]:
+        pieces = [torch.cat([*pieces, acc.new_zeros(rows - max(ends, default=0), columns, dtype=dtype)])]
+    result = pieces[0].view(*acc.shape[:-1], columns)
+    return quantize(result, out, **(out_options or {})) if isinstance(out, Format) else result
+
+
+def _by_group(name: str, tensor: torch.Tensor, groups: int, n: int) -> torch.Tensor:
+    if tensor.numel() != 1 and tensor.shape not in ((n,), (1, n), (groups, n)):
+        raise ValueError(f"{name} must have shape {[n]} or {[groups, n]}, got {list(tensor.shape)}")
+    return (tensor.reshape(()) if tensor.numel() == 1 else tensor).expand(groups, n)
