@@ -19,7 +19,8 @@ from mxtile.cpu.memory import Record, header, scratch
 from mxtile.cpu.operands import Owners
 from mxtile.cpu.records import TILE, TOTALS_STRIDE, Rows
 from mxtile.formats import Format
-from mxtile.formats.elements import FP32, INT32
+from mxtile.formats.elements import BF16, FP32, INT32
+from mxtile.formats.presets import AUTO_INT8
 from mxtile.formats.strips import Encoding, round_up
 from mxtile.problems import Finish, Linear, Matmul
 from mxtile.schedule import cost
@@ -115,6 +116,13 @@ class PreparedProduct:
         for wave in launch.waves:
             _JOB.pack_into(space.bytes, 0, launch.setup.address, bias, *groups, *wave, *a, *out)
             team.run(self.driver, space.address, launch.threads)
+
+
+def device_for(format: Format, k: int) -> Device:
+    """What the schedules are told of packed weights in this format, times inputs in the format that suits them best."""
+    b = Encoding(format.element, format.scale, format.block[1] or 0)
+    a = operands.row_encoding(AUTO_INT8) if b.element.unit else Encoding(BF16)
+    return product.device(isas.current(), pair(isas.current(), a, b, k), k, None, product.NO_CONVERSION, packed=True)
 
 
 def _prepared(a: Encoding, w: QuantizedTensor, how: Finish, input_format: Format | None) -> PreparedProduct:

@@ -65,6 +65,9 @@ FORMATS = {
         Format("fp32", e.FP32),
     )
 }
+# What input_format="auto" takes for integer weights. Blocks of 128 are 7% faster, but on Granite they reach the 0.002
+# nats of KL divergence that "auto" must stay under.
+AUTO_INT8 = replace(FORMATS["int8"], block=(1, 64))
 
 
 def get_format(format: str | Format, block: Block | None = None, argument: str = "format") -> Format:

@@ -27,5 +27,9 @@ def _load(device: torch.device, forced: str | None) -> Backend:
     return cast(Backend, import_module(_MODULES[name_for(device, forced)]))
 
 
+def forced() -> str | None:
+    return os.environ.get("MXTILE_BACKEND")
+
+
 def backend(device: torch.device) -> Backend:
-    return _load(device, os.environ.get("MXTILE_BACKEND"))
+    return _load(device, forced())

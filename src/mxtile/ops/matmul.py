@@ -40,7 +40,7 @@ def matmul(
     if precision:
         a, b = _tf32(a), _tf32(b)
     chosen = checked(schedule)
-    simple = not (chosen or out_format or out_options or partial_k) and accumulate_into is None and bias is None
+    simple = not (chosen or out_format or out_options) and accumulate_into is partial_k is bias is None
     if simple and isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor) and torch_wins(a, b, out_dtype):
         return torch.matmul(a, b)
 

@@ -8,6 +8,7 @@ import torch
 from mxtile.epilogue import Activation
 from mxtile.formats import Format, get_format
 from mxtile.formats.elements import INT8
+from mxtile.formats.presets import AUTO_INT8
 from mxtile.tensor import QuantizedTensor
 from mxtile.tensor.dtypes import FLOAT_FORMATS, check_device, check_tensor
 
@@ -15,7 +16,6 @@ Operand = QuantizedTensor | torch.Tensor
 InputFormat = str | Format | None
 
 INDEX_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-AUTO_INT8 = get_format("int8", block=(1, 64))
 _PLAIN_FORMATS = {**FLOAT_FORMATS, torch.int8: Format("int8", INT8)}
 
 

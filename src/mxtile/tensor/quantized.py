@@ -11,6 +11,7 @@ import torch
 from mxtile.formats import Block, Format, get_format
 from mxtile.formats.strips import Encoding
 from mxtile.tensor import parts
+from mxtile.tensor.dtypes import bits
 
 
 class QuantizedTensor:
@@ -185,6 +186,13 @@ class QuantizedTensor:
         from mxtile.ops.conversion import dequantize
 
         return dequantize(self, dtype)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Parts go as integers, since PyTorch cannot unpickle its 8-bit floats."""
+        return self.__dict__ | {"_tensors": [t if t is None else (bits(t), t.dtype) for t in self._tensors]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__ = state | {"_tensors": tuple(t and t[0].view(t[1]) for t in state["_tensors"])}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._format}, shape={list(self.shape)}, block={self._format.block}, device={self.device})"

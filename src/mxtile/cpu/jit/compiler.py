@@ -66,7 +66,7 @@ def target(features: tuple[str, ...]) -> llvm.TargetMachine:
     llvm.initialize_native_asmprinter()
     flags = ",".join("+" + feature for feature in features)
     machine = llvm.Target.from_triple(llvm.get_process_triple())
-    return machine.create_target_machine("generic", flags, opt=3, reloc="pic", codemodel="small", jit=True)
+    return machine.create_target_machine("generic", flags, opt=3, codemodel="jitdefault", jit=True)
 
 
 def optimize(source: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
@@ -92,8 +92,7 @@ def _load(identity: Hashable, features: tuple[str, ...], build: Callable[[], str
             if code is None:
                 code = machine.emit_object(optimize(build(), machine))
                 cache.store(key, code)
-            # llvmlite's memory manager keeps code and constants together, as the small code model needs.
-            engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)
+            engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
             engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             engine.finalize_object()
             _loaded[identity] = engine.get_function_address(_ENTRY), engine

@@ -65,6 +65,9 @@ class Pointer:
         return Value(declare(f"llvm.masked.load.{zeros.suffix}.p0", type.ir(lanes), arguments), type, lanes)
 
     def store_masked(self, value: Value, count: Value) -> None:
+        # Knowing that one lane is stored, LLVM 22 drops a narrowing before it and writes too much. So hide the count.
+        hidden = BUILDER.get().asm(ir.FunctionType(I64.ir(), [I64.ir()]), "", "=r,0", [count.ir], side_effect=False)
+        count = Value(hidden, I64)
         arguments = [value.ir, self.ir, I32(1).ir, _first(count, value.lanes).ir]
         declare(f"llvm.masked.store.{value.suffix}.p0", ir.VoidType(), arguments)
 

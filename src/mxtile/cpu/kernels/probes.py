@@ -6,7 +6,10 @@ from mxtile.cpu.jit.flow import Variable, at, loop
 from mxtile.cpu.jit.vector import F32, I32, U32, Value
 from mxtile.cpu.records import Rows
 
-CHAINS = 12  # independent sums: enough to hide any dot's latency, few enough for 16 registers
+
+def chains(isa: Isa) -> int:
+    """Independent sums, to hide a dot's latency."""
+    return isa.registers * 3 // 4
 
 
 def read(isa: Isa, streams: int, ahead: int, rows: Value, columns: Value, source: Rows[Value], _: Rows[Value]) -> Value:
@@ -23,10 +26,10 @@ def read(isa: Isa, streams: int, ahead: int, rows: Value, columns: Value, source
 
 
 def dots(isa: Isa, core: Core, rows: Value, columns: Value, source: Rows[Value], _: Rows[Value]) -> Value:
-    """rows · columns · CHAINS dot instructions, on operands that the first cache holds."""
+    """rows · columns · chains dot instructions, on operands that the first cache holds."""
     data, type = at(source.codes), I32 if core.integer else F32
     weights = [(data + 64 * i).load(U32, isa.lanes) for i in range(2)]
-    totals = [Variable(type(0, isa.lanes)) for _ in range(CHAINS)]
+    totals = [Variable(type(0, isa.lanes)) for _ in range(chains(isa))]
     for i in loop(0, rows * columns):
         for j, total in enumerate(totals):
             x = (data + i % 64 * 64 + j // 2 * 4).load(U32).splat(isa.lanes)

@@ -1,0 +1,51 @@
+"""This machine's limits on all of PyTorch's threads: reading memory, and each dot instruction alone."""
+
+import time
+from functools import cache
+
+import torch
+
+from mxtile.cpu import isa, machine, operands, team
+from mxtile.cpu.isa.portable import FLOAT_FMA, Core
+from mxtile.cpu.jit.compiler import driver, kernel
+from mxtile.cpu.jobs import HEADER, RowsJob
+from mxtile.cpu.kernels import probes
+from mxtile.cpu.memory import allocate, scratch
+
+_ROW = 1 << 16
+_READ_PATTERNS = ((1, 0), (1, 4096), (4, 2048), (8, 1024))  # streams, and bytes prefetched ahead
+
+
+def past_the_caches() -> int:
+    """Enough bytes that cycling through them never finds one cached."""
+    return max(384 << 20, 4 * machine.cache_bytes(3))
+
+
+@cache
+def _buffer() -> torch.Tensor:
+    return allocate(past_the_caches() // _ROW * _ROW).fill_(0x3C).view(-1, _ROW)
+
+
+def _seconds(code: int, rows: int) -> float:
+    source, space, work = operands.plain_rows(_buffer(), []), scratch.reserve(HEADER), driver("rows", isa.current())
+    space.post(RowsJob(code, rows, _ROW, _ROW, source, source))
+    start = time.perf_counter()
+    team.run(work, space.address, torch.get_num_threads())
+    return time.perf_counter() - start
+
+
+def bytes_per_second() -> float:
+    """By the best of several access patterns."""
+    codes = [kernel(probes.read, isa.current(), *pattern) for pattern in _READ_PATTERNS]
+    return _buffer().numel() / min(_seconds(code, len(_buffer())) for code in codes)
+
+
+def cores() -> dict[str, Core]:
+    return {"int8": isa.current().integer_core, "bf16": isa.current().bf16_core, "float32": FLOAT_FMA}
+
+
+def operations_per_second(arithmetic: str) -> float:
+    """Multiplications and additions, on operands in the first cache."""
+    current, core, rows = isa.current(), cores()[arithmetic], min(32 * torch.get_num_threads(), len(_buffer()))
+    each = 2 * probes.chains(current) * current.lanes * core.depth
+    return rows * _ROW * each / min(_seconds(kernel(probes.dots, current, core), rows) for _ in range(2))

@@ -1,0 +1,126 @@
+"""Dense and grouped products, and quantizing, against PyTorch and torchao."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+import mxtile
+from mxtile.bench.limits import past_the_caches
+from mxtile.bench.race import Case, Timer, timer
+from mxtile.bench.workload import stacked
+from mxtile.tensor import QuantizedTensor
+
+Shapes = Sequence[tuple[int, int]]
+SHAPES = ((4096, 4096), (14336, 2048), (2048, 14336))  # N and K
+_WEIGHTS = ("mxfp4", "int4", "nvfp4", "int8", "mxfp8", "fp8", "fp8_block", "mxfp6", "mxfp6_e3m2", "hif8", "bf16")
+
+
+def _copies(w: Any) -> list[Any]:
+    """Enough of some weights that, taken in turn, they always come from memory."""
+    count = -(-past_the_caches() // w.nbytes)
+    if isinstance(w, torch.Tensor):
+        return [w.clone() for _ in range(count)]
+    all_of_them = stacked(w, count).pack()
+    return [all_of_them[i] for i in range(count)]
+
+
+def _cycling(function: Callable[[Any], object], weights: list[Any]) -> Timer:
+    for w in weights[:64]:
+        function(w)
+    return timer(lambda i: function(weights[i % len(weights)]))
+
+
+def _times(a: Any, w: Any) -> Any:
+    return mxtile.matmul(a, w.mT)
+
+
+def int8(shapes: Shapes) -> Iterator[Case]:
+    for n, k in shapes:
+        w = mxtile.quantize(torch.randn(n, k), "int8")
+        packed, plain = _copies(w), _copies(w.codes)
+        unpacked = [QuantizedTensor.from_parts(codes, w.scales, "int8") for codes in plain]
+        for m in (1, 16, 1024):
+            a = mxtile.quantize(torch.randn(m, k), "int8")
+            contenders = {
+                "mxtile": _cycling(partial(_times, a), packed),
+                "mxtile, not packed": _cycling(partial(_times, a), unpacked),
+                "torch._int_mm, unscaled": _cycling(partial(lambda a, w: torch._int_mm(a, w.T), a.codes), plain),
+            }
+            yield Case(f"int8 × int8 {m}×{n}×{k}", contenders, 2 * m * n * k, "int8", w.nbytes)
+
+
+def linear(shapes: Shapes) -> Iterator[Case]:
+    for n, k in shapes:
+        values = torch.randn(n, k).bfloat16()
+        plain = _copies(values)
+        for format in _WEIGHTS:
+            w = mxtile.quantize(values, format)
+            packed = _copies(w)
+            for inputs in ("auto", None) if format in ("mxfp4", "int4", "int8") else ("auto",):
+                arithmetic = "int8" if inputs and w.format.element.unit else "bf16"
+                for m in (1, 256):
+                    x = torch.randn(m, k).bfloat16()
+                    ours = _cycling(partial(mxtile.linear, x, input_format=inputs), packed)
+                    contenders = {"mxtile": ours, "PyTorch bf16": _cycling(partial(F.linear, x), plain)}
+                    yield Case(
+                        f"{format}, inputs {inputs} {m}×{n}×{k}", contenders, 2 * m * n * k, arithmetic, w.nbytes
+                    )
+
+
+def plain(shapes: Shapes) -> Iterator[Case]:
+    for n, k in shapes[:1]:
+        for dtype in (torch.float32, torch.bfloat16, torch.float16):
+            weights = _copies(torch.randn(n, k).to(dtype))
+            for m in (1, 16, 256):
+                x = torch.randn(m, k).to(dtype)
+                contenders = {
+                    "mxtile": _cycling(partial(_times, x), weights),
+                    "torch.matmul": _cycling(partial(F.linear, x), weights),
+                }
+                yield Case(f"{str(dtype).removeprefix('torch.')} {m}×{n}×{k}", contenders)
+
+
+def _grouped_in_pytorch(a: QuantizedTensor, w: QuantizedTensor, rows: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    results = []
+    for codes, scales, matrix, columns in zip(a.codes.split(rows), a.scales.split(rows), w.codes, w.scales):
+        gate, up = (torch._int_mm(codes, matrix.T) * columns.T).mul_(scales).chunk(2, -1)
+        h = F.silu(gate).mul_(up)
+        scale = h.abs().amax(-1, keepdim=True) / 127
+        results.append((h.div_(scale).round_().to(torch.int8), scale))
+    return results
+
+
+def grouped(_: Shapes) -> Iterator[Case]:
+    experts, n, k = 8, 4096, 7168
+    w = stacked(mxtile.quantize(torch.randn(n, k), "int8"), experts)
+    packed = w.pack()
+    for m in (128, 2048):
+        a, counts = mxtile.quantize(torch.randn(m, k), "int8"), [m // experts] * experts
+        ours = partial(mxtile.grouped_matmul, a, counts=counts, activation=mxtile.SwiGLU(), out_format="int8")
+        contenders = {
+            "mxtile": _cycling(ours, [packed]),
+            "mxtile, not packed": _cycling(ours, [w]),
+            "PyTorch operators": _cycling(partial(_grouped_in_pytorch, a, rows=counts[0]), [w]),
+        }
+        yield Case(
+            f"grouped int8 + SwiGLU + int8, {experts} × {m // experts}×{n}×{k}",
+            contenders,
+            2 * m * n * k,
+            "int8",
+            w.nbytes,
+        )
+
+
+def quantize(_: Shapes) -> Iterator[Case]:
+    x = torch.randn(4096, 4096).bfloat16()
+    for format, element in (("mxfp8", torch.float8_e4m3fn), ("mxfp4", torch.float4_e2m1fn_x2)):
+        contenders = {"mxtile": _cycling(partial(mxtile.quantize, format=format), [x])}
+        if find_spec("torchao"):
+            from torchao.prototype.mx_formats.mx_tensor import to_mx
+
+            contenders["torchao"] = _cycling(partial(to_mx, elem_dtype=element, block_size=32), [x])
+        yield Case(f"quantize 4096² bf16 to {format}", contenders)

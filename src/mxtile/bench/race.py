@@ -1,0 +1,83 @@
+"""Timing that survives a noisy machine. Cores can halve their speed for seconds, so contenders take turns."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from itertools import count
+from statistics import median
+
+from mxtile.bench import limits
+
+Timer = Callable[[], float]  # the median seconds of one round
+
+
+def timer(step: Callable[[int], object], seconds: float = 0.25) -> Timer:
+    """`step` takes a number that rises from call to call, with which to cycle through its inputs."""
+    calls = count()
+
+    def one_round() -> float:
+        times: list[float] = []
+        step(next(calls))
+        end = time.perf_counter() + seconds
+        while len(times) < 2 or time.perf_counter() < end:
+            number, start = next(calls), time.perf_counter()
+            step(number)
+            times.append(time.perf_counter() - start)
+        return median(times)
+
+    return one_round
+
+
+@dataclass
+class Case:
+    """One piece of work. The first contender is mxtile."""
+
+    name: str
+    contenders: Mapping[str, Timer]
+    operations: float = 0
+    arithmetic: str = "int8"
+    bytes: float = 0  # that must come from memory
+    errors: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass
+class Result:
+    case: str
+    contender: str
+    ms: float  # the best round's
+    ratio: float  # of this time to mxtile's
+    gops: float | None = None
+    gb_per_s: float | None = None
+    limit: str | None = None  # the one that binds
+    of_limit: float | None = None  # the median over rounds, each against the limit measured in that round
+    error: float | None = None
+
+
+def race(case: Case, rounds: int) -> list[Result]:
+    times: dict[str, list[float]] = {name: [] for name in case.contenders}
+    floors: list[dict[str, float]] = []
+    for _ in range(rounds):
+        floors.append({"memory": case.bytes and case.bytes / limits.bytes_per_second()})
+        floors[-1][case.arithmetic] = case.operations and case.operations / limits.operations_per_second(
+            case.arithmetic
+        )
+        for name, one_round in case.contenders.items():
+            times[name].append(one_round())
+            time.sleep(0.02)  # lets its threads stop spinning
+    ours = next(iter(times.values()))
+    results = [
+        Result(
+            case.name,
+            name,
+            1e3 * min(each),
+            min(each) / min(ours),
+            case.operations / min(each) / 1e9 or None,
+            error=case.errors.get(name),
+        )
+        for name, each in times.items()
+    ]
+    if case.bytes or case.operations:
+        results[0].gb_per_s = case.bytes / min(ours) / 1e9 or None
+        results[0].limit = max(floors[0], key=lambda kind: median(floor[kind] for floor in floors))
+        results[0].of_limit = median(max(floor.values()) / seconds for floor, seconds in zip(floors, ours))
+    return results

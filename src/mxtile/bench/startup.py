@@ -1,0 +1,39 @@
+"""What a call costs beside its arithmetic: compiling, loading compiled code, and Python."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+
+import torch
+
+import mxtile
+from mxtile.bench.race import timer
+
+
+def _small_layer(hidden: int) -> tuple[mxtile.nn.Experts, tuple[torch.Tensor, ...]]:
+    experts = mxtile.nn.Experts(*(mxtile.quantize(torch.randn(2, n, hidden), "mxfp4") for n in (2 * hidden, hidden)))
+    return experts, (torch.randn(1, hidden).bfloat16(), torch.zeros(1, 1, dtype=torch.long), torch.ones(1, 1))
+
+
+def first_call() -> float:
+    """Seconds to quantize, pack and call a layer for the first time in a process."""
+    start = time.perf_counter()
+    experts, batch = _small_layer(256)
+    experts(*batch)
+    return time.perf_counter() - start
+
+
+def measure() -> dict[str, float]:
+    command = [sys.executable, "-c", f"from {__name__} import first_call; print(first_call())"]
+    with tempfile.TemporaryDirectory() as folder:
+        environment = os.environ | {"MXTILE_CACHE_DIR": folder}
+        cold, cached = (float(subprocess.check_output(command, env=environment)) for _ in range(2))
+    experts, batch = _small_layer(32)
+    call = 1e6 * timer(lambda _: experts(*batch))()
+    return {
+        "first call, cold (s)": cold,
+        "first call, from the cache (s)": cached,
+        "a call that does almost nothing (µs)": call,
+    }

@@ -1,0 +1,103 @@
+"""One MoE layer's weights and inputs: the same work for every contender."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+import mxtile
+from mxtile.bench.limits import past_the_caches
+from mxtile.tensor import QuantizedTensor
+from mxtile.tensor.dtypes import bits
+
+Batch = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+Run = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+class Sizes(NamedTuple):
+    hidden: int
+    inter: int
+    experts: int
+    top_k: int
+
+
+LAYERS = {
+    "gpt-oss-20b": Sizes(2880, 2880, 32, 4),
+    "qwen3-30b": Sizes(2048, 768, 128, 8),
+    "granite-1b": Sizes(1024, 512, 32, 8),
+    "olmoe": Sizes(2048, 1024, 64, 8),
+}
+
+
+def sizes_of(name: str) -> Sizes:
+    numbers = name.split(",")
+    if len(numbers) == 4 and all(n.isdecimal() and int(n) for n in numbers) and int(numbers[3]) <= int(numbers[2]):
+        return Sizes(*map(int, numbers))
+    if name not in LAYERS:
+        raise ValueError(
+            f"layer must be one of {', '.join(LAYERS)}, or hidden,intermediate,experts,top-k; got {name!r}"
+        )
+    return LAYERS[name]
+
+
+def stacked(q: QuantizedTensor, count: int) -> QuantizedTensor:
+    """Copies of a matrix, each in memory of its own."""
+    codes, scales = (t if t is None else bits(t).repeat(count, 1, 1).view(t.dtype) for t in (q.codes, q.scales))
+    return QuantizedTensor.from_parts(codes, scales, q.format, global_scale=q.global_scale, shape=(count, *q.shape))
+
+
+class Layer:
+    """Every expert holds the same values, which keeps the answer cheap and changes no one's speed."""
+
+    def __init__(self, name: str, format: str) -> None:
+        self.hidden, self.inter, self.experts, self.top_k = sizes_of(name)
+        self.format, rng = format, torch.Generator().manual_seed(0)
+        # int4 as Kimi K2 stores it, which kt-kernel reads.
+        options = {"block": (1, 32), "scale_dtype": torch.bfloat16} if format == "int4" else {}
+        self.gate_up, self.down = (
+            mxtile.quantize(torch.randn(n, k, generator=rng) * k**-0.5, format, **options)  # type: ignore[arg-type]
+            for n, k in ((2 * self.inter, self.hidden), (self.hidden, self.inter))
+        )
+        self.expert_bytes = self.gate_up.nbytes + self.down.nbytes
+        self.copies = min(64, -(-past_the_caches() // (self.experts * self.expert_bytes)))
+
+    def batches(self, tokens: int) -> list[Batch]:
+        rng, batches = torch.Generator().manual_seed(tokens), []
+        for _ in range(61 if tokens < 64 else 3):
+            scores, ids = torch.randn(tokens, self.experts, generator=rng).topk(self.top_k)
+            batches.append((torch.randn(tokens, self.hidden, generator=rng).bfloat16(), ids, scores.softmax(-1)))
+        return batches
+
+    def operations(self, tokens: int) -> int:
+        return 6 * tokens * self.top_k * self.hidden * self.inter
+
+    def bytes(self, tokens: int) -> float:
+        batches = self.batches(tokens)
+        return self.expert_bytes * sum(len(ids.unique()) for _, ids, _ in batches) / len(batches)
+
+    def error(self, run: Run, tokens: int) -> float:
+        """Relative to float32 on the dequantized weights."""
+        x, ids, weights = self.batches(tokens)[0]
+        gate, up = (x.float() @ self.gate_up.dequantize().T).chunk(2, -1)
+        want = (F.silu(gate) * up) @ self.down.dequantize().T
+        return float((run(x, ids, weights).float() - want).norm() / want.norm())
+
+
+def ours(layer: Layer) -> Run:
+    return mxtile.nn.Experts(stacked(layer.gate_up, layer.experts), stacked(layer.down, layer.experts))
+
+
+def pytorch(layer: Layer) -> Run:
+    """What transformers does on a CPU: the weights widened to bfloat16, one expert at a time."""
+    gate_up, down = (q.dequantize(torch.bfloat16).repeat(layer.experts, 1, 1) for q in (layer.gate_up, layer.down))
+
+    def run(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        out = torch.zeros(x.shape)
+        for expert in ids.unique().tolist():
+            tokens, slots = torch.where(ids == expert)
+            gate, up = F.linear(x[tokens], gate_up[expert]).chunk(2, -1)
+            out.index_add_(0, tokens, F.linear(F.silu(gate) * up, down[expert]) * weights[tokens, slots, None])
+        return out
+
+    return run
