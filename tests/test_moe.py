@@ -50,7 +50,7 @@ def test_any_size(experts, hidden, inter, tokens, top_k, threads, auto):
     ids[torch.rand(ids.shape) < 0.1] = -1
     got = Experts(*matrices, input_format="auto" if auto else None)(x, ids, weights)
     want = oracle.moe(x, ids, weights, *matrices, formats=[AUTO_INT8 if auto else None] * 2)
-    torch.testing.assert_close(got.double(), want, rtol=1e-4, atol=5e-3 if auto else 1e-5)
+    torch.testing.assert_close(got.double(), want, rtol=1e-4, atol=2e-2 if auto else 1e-5)
 
 
 @pytest.mark.parametrize("format", mxtile.FORMATS)

@@ -11,7 +11,7 @@ from mxtile.bench import limits
 Timer = Callable[[], float]  # the median seconds of one round
 
 
-def timer(step: Callable[[int], object], seconds: float = 0.25) -> Timer:
+def timer(step: Callable[[int], object], seconds: float = 0.08) -> Timer:
     """`step` takes a number that rises from call to call, with which to cycle through its inputs."""
     calls = count()
 
@@ -44,8 +44,8 @@ class Case:
 class Result:
     case: str
     contender: str
-    ms: float  # the best round's
-    ratio: float  # of this time to mxtile's
+    ms: float  # the median round's
+    ratio: float  # to mxtile's time in the same round: the median over rounds
     gops: float | None = None
     gb_per_s: float | None = None
     limit: str | None = None  # the one that binds
@@ -65,19 +65,13 @@ def race(case: Case, rounds: int) -> list[Result]:
             times[name].append(one_round())
             time.sleep(0.02)  # lets its threads stop spinning
     ours = next(iter(times.values()))
-    results = [
-        Result(
-            case.name,
-            name,
-            1e3 * min(each),
-            min(each) / min(ours),
-            case.operations / min(each) / 1e9 or None,
-            error=case.errors.get(name),
-        )
-        for name, each in times.items()
-    ]
+    results = []
+    for name, each in times.items():
+        seconds, ratio = median(each), median(theirs / mine for theirs, mine in zip(each, ours))
+        results.append(Result(case.name, name, 1e3 * seconds, ratio, case.operations / seconds / 1e9 or None))
+        results[-1].error = case.errors.get(name)
     if case.bytes or case.operations:
-        results[0].gb_per_s = case.bytes / min(ours) / 1e9 or None
+        results[0].gb_per_s = case.bytes / median(ours) / 1e9 or None
         results[0].limit = max(floors[0], key=lambda kind: median(floor[kind] for floor in floors))
         results[0].of_limit = median(max(floor.values()) / seconds for floor, seconds in zip(floors, ours))
     return results

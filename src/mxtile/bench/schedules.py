@@ -14,7 +14,7 @@ from mxtile.schedule import plan
 from mxtile.schedule.options import NAMED
 
 
-def _timer(a: Any, b: Any, schedule: str, seconds: float = 0.25) -> Timer:
+def _timer(a: Any, b: Any, schedule: str, seconds: float = 0.08) -> Timer:
     return timer(lambda _: mxtile.matmul(a, b, schedule=schedule), seconds)
 
 
@@ -41,7 +41,7 @@ def regret(shapes: int, rounds: int) -> dict[str, Any]:
         a = mxtile.quantize(torch.randn(m, k), "int8") if format != "fp8_block" else torch.randn(m, k).bfloat16()
         b = mxtile.quantize(torch.randn(n, k), format).pack().mT
         timers = [_timer(a, b, schedule, 0.005) for schedule in ("auto", *NAMED)]
-        auto, *fixed = map(min, zip(*([one_round() for one_round in timers] for _ in range(2 * rounds))))
+        auto, *fixed = map(min, zip(*([one_round() for one_round in timers] for _ in range(rounds))))
         ratios[f"{format} {m}×{n}×{k}"] = auto / min(fixed)
     worst = max(ratios, key=ratios.__getitem__)
     return {

@@ -75,7 +75,7 @@ def bench(
     ik: Annotated[Path | None, _folder("ik_llama.cpp's libggml.so")] = None,
     llama_cpp: Annotated[Path | None, _folder("llama.cpp's libggml-cpu.so")] = None,
     kt: Annotated[Path | None, _folder("kt-kernel's unpacked wheel")] = None,
-    rounds: Annotated[int, typer.Option(min=1)] = 5,
+    rounds: Annotated[int, typer.Option(min=1)] = 9,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
 ) -> None:
     """Time mxtile beside its peers and this machine's limits. Options that take a list can be repeated."""
