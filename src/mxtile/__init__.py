@@ -1,6 +1,6 @@
 """Quantized matrix products and fused Mixture-of-Experts layers for PyTorch."""
 
-from mxtile import nn, schedule
+from mxtile import nn, parallel, schedule
 from mxtile.epilogue import GeGLU, ReLU2, SwiGLU
 from mxtile.formats import FORMATS, Format, get_format
 from mxtile.models import from_pretrained
@@ -27,6 +27,7 @@ __all__ = [
     "matmul",
     "moe",
     "nn",
+    "parallel",
     "quantize",
     "route",
     "schedule",

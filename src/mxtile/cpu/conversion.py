@@ -8,7 +8,7 @@ from mxtile import reference
 from mxtile.cpu import isa as isas
 from mxtile.cpu import operands, product, team
 from mxtile.cpu.jit.compiler import driver, kernel
-from mxtile.cpu.jobs import HEADER, PackJob, RowsJob
+from mxtile.cpu.jobs import HEADER, Blocking, PackJob, RowsJob
 from mxtile.cpu.kernels import quantize as kernels
 from mxtile.cpu.kernels.finish import Epilogue, finish_rows
 from mxtile.cpu.memory import Record, allocate, scratch
@@ -98,7 +98,9 @@ def pack(q: QuantizedTensor, sections: int) -> QuantizedTensor:
     count, size = (*q.shape[:-2], sections * ceil_div(rows // sections, STRIP)), sum(encoding.planes(k))
     strips = allocate(prod(count) * size).view(*count, size)
     packed = PackedTensor(q, strips, torch.empty(count, dtype=torch.uint8, device="cpu"), sections)
-    source, target = (product.weights_record(isas.current(), t, encoding, sections, k, owners) for t in (q, packed))
+    source, target = (
+        product.weights_record(isas.current(), t, encoding, sections, Blocking(*[k] * 6), owners) for t in (q, packed)
+    )
     record = Record(target._replace(pack=source.pack, source=source.source))
     _run("pack", PackJob(record.address, prod(q.shape[:-2]) * sections), q.numel())
     return packed

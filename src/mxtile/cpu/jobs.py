@@ -32,6 +32,17 @@ class Conversion(NamedTuple):
     whole_rows: int  # whether a row's scales need all of it
 
 
+class Blocking(NamedTuple):
+    """K goes in blocks whose staged inputs fit the second cache, and those in chunks whose weights fit the first."""
+
+    rows: int  # the most in a work item
+    k_block: int
+    k_chunk: int
+    long_rows: int  # this few fit the cache with a longer block, which reads the weights in longer runs
+    long_block: int
+    short_chunk: int  # for rows so few that memory is their limit: it spreads decoding, and so prefetching, evenly
+
+
 class Product(NamedTuple):
     """Weights, with the kernels that multiply by them and finish the sums."""
 
@@ -40,8 +51,6 @@ class Product(NamedTuple):
     pack: int
     finish: int
     k: int
-    k_block: int  # values whose staged inputs fit the second cache
-    k_chunk: int  # values whose decoded weights fit the first
     height: int  # rows of each weight matrix
     halves: int  # 2 if gate and up are its halves
     adjacent: int  # 2 if they alternate
@@ -57,6 +66,7 @@ class Product(NamedTuple):
     scale_bits: int
     block: int
     transposed: int
+    blocking: Blocking
     source: Rows[int]  # of weights that are not packed
     output: Conversion
 

@@ -44,7 +44,7 @@ class FusedExperts:
             Record(product.build(isa, first, gate_up, FP32, first_bias, activation, between, owners)),
             Record(product.build(isa, second, down, element, second_bias, None, product.NO_CONVERSION, owners)),
         )
-        rows = min(product.blocking(isa, first, hidden).rows, product.blocking(isa, second, inter).rows)
+        rows = min(product.blocking(first, hidden, True).rows, product.blocking(second, inter, True).rows)
 
         def tiling(pairing: Pairing, n: int, k: int, activation: Activation | None, output: Conversion) -> Tiling:
             device = product.device(isa, pairing, k, activation, output, packed=True)

@@ -9,7 +9,7 @@ import torch
 from mxtile.cpu import machine, operands
 from mxtile.cpu.isa import Isa
 from mxtile.cpu.jit.compiler import kernel
-from mxtile.cpu.jobs import BUFFER_BYTES, MAX_ROWS, PANEL_BYTES, Conversion, Product
+from mxtile.cpu.jobs import BUFFER_BYTES, MAX_ROWS, PANEL_BYTES, Blocking, Conversion, Product
 from mxtile.cpu.kernels.finish import Epilogue, finish
 from mxtile.cpu.kernels.mainloop import multiply
 from mxtile.cpu.kernels.pack import pack
@@ -45,26 +45,29 @@ def conversion(isa: Isa, source: Encoding, target: Encoding, pairing: Pairing | 
     return Conversion(step, kernel(stage, isa, pairing) if pairing else 0, target.block, int(whole_rows))
 
 
-class Blocking(NamedTuple):
-    rows: int  # the most in a work item
-    k_block: int
-    k_chunk: int
-
-
 @cache
-def blocking(isa: Isa, pairing: Pairing, k: int) -> Blocking:
+def blocking(pairing: Pairing, k: int, packed: bool) -> Blocking:
     """A chunk of decoded weights takes part of the first cache, and a block of staged rows part of the second.
 
-    The block's length depends on neither the rows nor the threads, since unpacked weights fold block by block.
+    Weights that are not packed fold block by block, so their blocks must not depend on the rows.
     """
     per_group = 4 * PANEL * (GROUP // pairing.core.depth + 2 * GROUP // pairing.step())
-    k_chunk = GROUP * max(1, min(machine.cache_bytes(1) * 3 // 4, BUFFER_BYTES) // per_group)
-    longest = 4096 // pairing.value_bytes
+    chunk = GROUP * max(1, min(machine.cache_bytes(1) * 3 // 4, BUFFER_BYTES) // per_group)
+    longest = 2048 // pairing.value_bytes
     while _scratch_strip(pairing.b, longest)[-1] * (PANEL // STRIP) > PANEL_BYTES:
         longest //= 2
-    k_block = round_up(ceil_div(k, ceil_div(k, longest)), GROUP)
-    rows = machine.cache_bytes(2) // 2 // (k_block // GROUP * pairing.group_bytes + 4 * TILE)
-    return Blocking(max(16, min(rows, MAX_ROWS)), k_block, k_chunk)
+    block, long_block = (
+        round_up(ceil_div(k, ceil_div(k, most)), GROUP)
+        for most in (longest, 4096 * 8 // max(pairing.b.element.bits, 8))
+    )
+
+    def rows(values: int) -> int:
+        return machine.cache_bytes(2) * 3 // 4 // (values // GROUP * pairing.group_bytes + 4 * TILE)
+
+    short_chunk = min(chunk, max(GROUP, 1024 // pairing.b.element.bits))
+    return Blocking(
+        max(16, min(rows(block), MAX_ROWS)), block, chunk, rows(long_block) // 2 * packed, long_block, short_chunk
+    )
 
 
 def _scratch_strip(encoding: Encoding, k_block: int) -> tuple[int, int, int]:
@@ -97,7 +100,7 @@ def device(
     align = GROUP if output.stage else PANEL if output.whole_rows else max(PANEL, output.block)
     return Device(
         workers=1,
-        tile=(blocking(isa, pairing, k).rows, width),
+        tile=(blocking(pairing, k, packed).rows, width),
         largest_tile=(MAX_ROWS, width),
         align=(1, align, GROUP),
         a_bytes=pairing.group_bytes / GROUP,
@@ -124,7 +127,7 @@ def _column_factors(w: QuantizedTensor, pairing: Pairing) -> torch.Tensor | None
 
 
 def weights_record(
-    isa: Isa, w: QuantizedTensor, encoding: Encoding, halves: int, k_block: int, owners: Owners
+    isa: Isa, w: QuantizedTensor, encoding: Encoding, halves: int, blocks: Blocking, owners: Owners
 ) -> Product:
     """The part of a product that says where the weights are."""
     height, k = w.shape[-2:]
@@ -136,11 +139,11 @@ def weights_record(
     else:
         packer = kernel(pack, isa, encoding, w.stored.encoding if w.transposed else None)
         source = operands.rows_of(w.stored, owners)
-        zeros_at, codes_at, strip_bytes = _scratch_strip(encoding, k_block)
+        zeros_at, codes_at, strip_bytes = _scratch_strip(encoding, blocks.k_block)
     return Product(
-        0, 0, packer, 0, k, k_block, 0, height, halves, 1, 0, 0,
+        0, 0, packer, 0, k, height, halves, 1, 0, 0,
         strips, folds, halves * ceil_div(height // halves, STRIP), strip_bytes, zeros_at, codes_at,
-        encoding.element.bits, encoding.scale.bits if encoding.scale else 0, encoding.block, int(w.transposed), source, NO_CONVERSION,
+        encoding.element.bits, encoding.scale.bits if encoding.scale else 0, encoding.block, int(w.transposed), blocks, source, NO_CONVERSION,
     )  # fmt: skip
 
 
@@ -156,16 +159,15 @@ def build(
     onto: bool = False,
 ) -> Product:
     """`out` is what the epilogue writes, before the `output` conversion."""
-    blocks, factors = blocking(isa, pairing, w.shape[-1]), _column_factors(w, pairing)
+    blocks, factors = blocking(pairing, w.shape[-1], isinstance(w, PackedTensor)), _column_factors(w, pairing)
     totals = INT32 if pairing.exact else FP32
     epilogue = Epilogue(totals, out, pairing.row_factors, factors is not None, bias, activation, onto)
     width = PANEL if w.shape[-2] > PANEL // 2 else round_up(w.shape[-2], STRIP)
     general = kernel(multiply, isa, pairing, False, width)
-    return weights_record(isa, w, pairing.b, _halves(activation), blocks.k_block, owners)._replace(
+    return weights_record(isa, w, pairing.b, _halves(activation), blocks, owners)._replace(
         multiply=general,
         multiply_folded=kernel(multiply, isa, pairing, True, width) if pairing.folds else general,
         finish=kernel(finish, isa, epilogue),
-        k_chunk=blocks.k_chunk,
         adjacent=2 if activation and activation.pairs_adjacent else 1,
         column_factors=operands.address(factors, owners),
         out_size=out.size(1),

@@ -1,7 +1,7 @@
 """Dense, batched and grouped products: stage the inputs, run a schedule's items, then quantize whole rows if asked."""
 
 from mxtile.cpu.drivers.native import add, call, clear, native, peek, read, wait, word, write
-from mxtile.cpu.drivers.tile import accumulate, convert, finish, moved, nothing, panel_memory, plain
+from mxtile.cpu.drivers.tile import accumulate, convert, finish, k_block, moved, nothing, panel_memory, plain
 from mxtile.cpu.jobs import (
     CLOSING,
     FINISHED,
@@ -88,9 +88,9 @@ def _locate(base: int, item: int) -> tuple[Group, int, int, tuple[int, int, int,
 
 @native
 def _weights_of(base: int, item: int) -> Ahead[int]:
-    group, _, _, (_, _, _, column, _, k, depth) = _locate(base, item)
+    group, _, _, (_, _, rows, column, _, k, depth) = _locate(base, item)
     product = read(Setup, read(MatmulJob, base + JOB).setup).product
-    return panel_memory(product, group.matrix, item * 0, column, k, k + depth)
+    return panel_memory(product, group.matrix, rows, item * 0, column, k, k + depth)
 
 
 @native
@@ -115,10 +115,11 @@ def _item(base: int, item: int, then: Ahead[int], own: int) -> None:
 
     clear(totals, rows * TOTALS_STRIDE)
     _point(own, rows, staged, s.staged_bytes)
-    for k in range(start, start + depth, p.k_block):
+    block = k_block(p, rows)
+    for k in range(start, start + depth, block):
         if not s.staged:
             source, target = moved(job.a, group.a_row + row, k), plain(staged, s.staged_bytes, 0, 0)
-            convert(s.input, rows, min(p.k_block, start + depth - k), source, target, own)
+            convert(s.input, rows, min(block, start + depth - k), source, target, own)
             _point(own, rows, staged - k // GROUP * s.group_bytes, s.staged_bytes)
         accumulate(s.product, group.matrix, rows, column, columns, k, start + depth, totals, own, then)
     _point(own, rows, staged, s.staged_bytes)

@@ -1,7 +1,7 @@
 """A whole MoE layer: sort, stage, both products and the combine, from one queue of work with no barrier between experts."""
 
 from mxtile.cpu.drivers.native import add, call, clear, native, read, wait, word, write
-from mxtile.cpu.drivers.tile import accumulate, convert, finish, nothing, panel_memory, plain
+from mxtile.cpu.drivers.tile import accumulate, convert, finish, k_block, nothing, panel_memory, plain
 from mxtile.cpu.jobs import (
     CLAIMED,
     CLOSING,
@@ -155,7 +155,7 @@ def _weights_of(address: int, run: int, item: int) -> Ahead[int]:
     layer, r = read(Layer, address), read(Run, run)
     product = layer.down if r.second else layer.gate_up
     column = region(layer.second if r.second else layer.first, r.rows, item - r.start, 0, False)[3]
-    return panel_memory(product, r.expert, r.expert * 0, column, column * 0, read(Product, product).k)
+    return panel_memory(product, r.expert, r.rows, r.expert * 0, column, column * 0, read(Product, product).k)
 
 
 @native
@@ -177,7 +177,7 @@ def _tile(address: int, at: MoeScratch, run: int, item: int, then: Ahead[int], o
         write(own + TABLE + 8 * i, staged)
 
     clear(own + TOTALS, rows * TOTALS_STRIDE)
-    for k in range(0, p.k, p.k_block):
+    for k in range(0, p.k, k_block(p, rows)):
         accumulate(product, r.expert, rows, column, columns, k, p.k, own + TOTALS, own, then)
     out = plain(at.y, layer.y_bytes, row, 0) if r.second else plain(at.h, layer.h_bytes, row, 0)
     floats = plain(at.floats, layer.float_bytes, row, 0)

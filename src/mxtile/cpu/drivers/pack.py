@@ -3,7 +3,7 @@
 from mxtile.cpu.drivers.native import add, call, read, set_byte
 from mxtile.cpu.drivers.tile import first_strip, source_at
 from mxtile.cpu.jobs import CLAIMED, JOB, PackJob, Product
-from mxtile.cpu.records import Panel
+from mxtile.cpu.records import Ahead, Panel
 from mxtile.formats.strips import STRIP
 
 _BATCH = 8  # strips claimed at once
@@ -22,4 +22,6 @@ def work(base: int) -> None:
             strip = first_strip(p, matrix, half, column)
             start = p.strips + strip * p.strip_bytes
             panel = Panel(start + p.codes_at, start, start + p.zeros_at, p.strip_bytes, min(STRIP, rows - column))
-            set_byte(p.folds + strip, call(p.pack, source_at(p, matrix, half, column), p.k, 0, p.k, panel))
+            at = source_at(p, matrix, half, column)
+            ahead = Ahead(at.codes + (at.row + STRIP) * at.stride, at.stride, at.stride, STRIP)
+            set_byte(p.folds + strip, call(p.pack, at, p.k, 0, p.k, panel, ahead))

@@ -5,6 +5,8 @@ from mxtile.cpu.jobs import BUFFER, FACTORS, FLOATS, SPARE, STRIPS, TABLE, Conve
 from mxtile.cpu.records import PANEL, TILE, TOTALS_STRIDE, Accumulators, Ahead, Panel, Rows
 from mxtile.formats.strips import K_ALIGN, LINE, STRIP, ceil_div, round_up
 
+_MEMORY_BOUND_ROWS = 24
+
 
 @native
 def plain(address: int, stride: int, row: int, column: int) -> Rows[int]:
@@ -61,20 +63,25 @@ def nothing(own: int) -> Ahead[int]:
 
 
 @native
-def panel_memory(product: int, matrix: int, half: int, column: int, k: int, stop: int) -> Ahead[int]:
+def k_block(p: Product, rows: int) -> int:
+    return p.blocking.long_block if rows <= p.blocking.long_rows else p.blocking.k_block
+
+
+@native
+def panel_memory(product: int, matrix: int, rows: int, half: int, column: int, k: int, stop: int) -> Ahead[int]:
     """What a panel's block of K will read. `column` counts outputs."""
     p = read(Product, product)
-    column, stop, zero = column * p.adjacent, min(stop, k + p.k_block, p.k), k * 0
+    column, stop, zero = column * p.adjacent, min(stop, k + k_block(p, rows), p.k), k * 0
     first, size = k * p.code_bits // 8, (stop - k) * p.code_bits // 8
     if p.strips:
         start, strips = p.strips + first_strip(p, matrix, half, column) * p.strip_bytes, zero + PANEL // STRIP
         if stop - k == p.k:
             return Ahead(start, p.strip_bytes, p.strip_bytes, strips)
         return Ahead(start + p.codes_at + first * STRIP, size * STRIP, p.strip_bytes, strips)
-    rows = source_at(p, matrix, half, column)
+    at = source_at(p, matrix, half, column)
     if p.transposed:
-        return nothing(rows.codes)
-    return Ahead(rows.codes + rows.row * rows.stride + first, size, rows.stride, zero + PANEL)
+        return nothing(at.codes)
+    return Ahead(at.codes + at.row * at.stride + first, size, at.stride, zero + PANEL)
 
 
 @native
@@ -95,9 +102,16 @@ def accumulate(
     The item's K ends at `last`, and `then` is what the next item starts with.
     """
     p = read(Product, product)
-    stop, step = min(k + p.k_block, last), PANEL // p.adjacent
+    stop, step = min(k + k_block(p, rows), last), PANEL // p.adjacent
+    chunk = p.blocking.short_chunk if rows <= _MEMORY_BOUND_ROWS else p.blocking.k_chunk
     for half in range(p.halves):
         for offset in range(0, columns, step):
+            next_half, next_column, next_k = half, column + offset + step, k
+            if offset + step >= columns:
+                next_half, next_column = (half + 1) % p.halves, column
+                next_k = k if next_half else stop
+            ahead = panel_memory(product, matrix, rows, next_half, next_column, next_k, last) if next_k < last else then
+
             first, width = (column + offset) * p.adjacent, min(step, columns - offset) * p.adjacent
             if p.strips:
                 strip = first_strip(p, matrix, half, first)
@@ -111,16 +125,15 @@ def accumulate(
                 codes = start + p.codes_at - k * p.code_bits // 32 * LINE
                 scales, zeros = start - block * p.scale_bits // 32 * LINE, start + p.zeros_at - block // 4 * LINE
                 panel = Panel(codes, scales, zeros, p.strip_bytes, width)
-                folds = call(p.pack, source_at(p, matrix, half, first), p.k, k, stop, panel)
+                # With few rows, packing takes most of the time, so it does most of the prefetching.
+                share = ahead.runs * 3 // 4 if rows <= _MEMORY_BOUND_ROWS // 2 else ahead.runs // 4
+                early = Ahead(ahead.start, ahead.size, ahead.stride, share)
+                ahead = Ahead(ahead.start + share * ahead.stride, ahead.size, ahead.stride, ahead.runs - share)
+                folds = call(p.pack, source_at(p, matrix, half, first), p.k, k, stop, panel, early)
 
-            next_half, next_column, next_k = half, column + offset + step, k
-            if offset + step >= columns:
-                next_half, next_column = (half + 1) % p.halves, column
-                next_k = k if next_half else stop
-            ahead = panel_memory(product, matrix, next_half, next_column, next_k, last) if next_k < last else then
             sums = totals + 4 * (half * TILE // 2 + offset * p.adjacent)
             kernel = p.multiply_folded if folds else p.multiply
-            call(kernel, rows, own + TABLE, panel, k, round_up(stop, K_ALIGN), p.k_chunk, sums, own + BUFFER, ahead)
+            call(kernel, rows, own + TABLE, panel, k, round_up(stop, K_ALIGN), chunk, sums, own + BUFFER, ahead)
 
 
 @native

@@ -4,11 +4,11 @@ Each lane holds one output column. If a lane's codes make w words, word j holds 
 which masks and shifts yield without moving anything between lanes. Inputs are staged in the same order.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from mxtile.cpu.isa import Isa
 from mxtile.cpu.isa.portable import Core
-from mxtile.cpu.jit.vector import I8, U8, U16, U32, Value, where
+from mxtile.cpu.jit.vector import I8, I16, U8, U16, U32, Value, where
 from mxtile.cpu.kernels import numerics
 from mxtile.cpu.kernels.pairing import FOLD_BITS
 from mxtile.formats.elements import BF16, Element, Integer
@@ -57,7 +57,7 @@ def float_words(isa: Isa, core: Core, element: Element, raw: Value, zero_point: 
     """float32 values, or pairs of bfloat16, in which every element type of up to 8 bits is exact."""
     count = 32 // element.bits // core.depth
     if zero_point is None and element.bits <= 8:
-        table = numerics.float_table(element)
+        table = _negative_zeros(element)
         if core.depth == 2 and len(table) <= isa.table_size(16):
             halves = [bits >> 16 for bits in table]
             return [isa.lookup(halves, (raw >> j * element.bits).view(U16)).view(U32) for j in range(count)]
@@ -71,13 +71,23 @@ def float_words(isa: Isa, core: Core, element: Element, raw: Value, zero_point: 
     return words if core.depth == 1 else [words[j] >> 16 | words[j + count] for j in range(count)]
 
 
+def lowering(shift: Value) -> Callable[[Value], Value]:
+    """Divides each lane's pair of finite bfloat16 by 2^shift. Zeros are all -0, where the subtraction saturates."""
+    amount = (shift << 7 | shift << 23).view(I16)
+    return lambda pair: pair.view(I16).generic("ssub.sat", amount).view(U32)
+
+
+def _negative_zeros(element: Element) -> list[int]:
+    return [bits or numerics.SIGN for bits in numerics.float_table(element)]
+
+
 def _from_pairs(core: Core, pairs: list[Value]) -> list[Value]:
     return pairs if core.depth == 2 else [w << 16 for w in pairs] + [w & 0xFFFF0000 for w in pairs]
 
 
 def _pairs_by_bytes(isa: Isa, element: Element, raw: Value) -> list[Value]:
     """Look up the high and the low byte of each bfloat16, and zip them."""
-    table, even, odd = numerics.float_table(element), [], []
+    table, even, odd = _negative_zeros(element), [], []
     for codes in _byte_codes(element, raw):
         high, low = (_lookup_bytes(isa, [bits >> shift & 255 for bits in table[:128]], codes) for shift in (24, 16))
         if len(table) == 256:

@@ -1,6 +1,6 @@
 """The innermost loops: a few rows by a few registers of columns, over a range of K."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from mxtile.cpu.isa import Isa
@@ -62,23 +62,35 @@ class Microkernel:
     def run(
         self, weights: Weights, first: Value, rows: int, start: Value, stop: Value, prefetch: Callable[[], None]
     ) -> None:
-        isa, size, offsets = self.isa, self.step, range(0, self.vectors * self.isa.lanes, self.isa.lanes)
+        isa, offsets, nests = self.isa, range(0, self.vectors * self.isa.lanes, self.isa.lanes), self.pairing.nests
         inputs = [(self.table + (first + r) * 8).follow() + ROW_HEADER for r in range(rows)]
-        like = (I32 if self.pairing.exact else F32)(0, isa.lanes)
-        in_registers = (2 * rows + weights.registers) * self.vectors + 2 <= isa.registers
+        zeros = (I32 if self.pairing.exact else F32)(0, isa.lanes)
+        in_registers = (2 * rows + weights.registers) * self.vectors + 2 <= isa.registers and not nests
+
+        def add_step(totals: Sequence[Variable | _InMemory], column: Value, number: Value) -> None:
+            steps = [weights.step(number, column + c) for c in offsets]
+            length = minimum(stop - number * self.step, self.step) if self.step > weights.unroll else index(self.step)
+            sums = self._sums(inputs, steps, number, length, weights.unroll, prefetch)
+            if not in_registers:
+                forget_memory()
+            scales = [step.scale() if self.pairing.b_rescaled else None for step in steps]
+            _add(totals, sums, self._scales(inputs, scales, number, self.pairing.a_rescaled and not nests))
+
+        def add_record(totals: Sequence[Variable | _InMemory], column: Value, record: Value) -> None:
+            count, sums = self.pairing.a_step // self.step, [Variable(zeros) for _ in totals]
+            for number in loop(record * count, minimum((record + 1) * count, stop // self.step), never_empty=True):
+                add_step(sums, column, number)
+            _add(
+                totals, [each.value for each in sums], self._scales(inputs, [None] * self.vectors, record * count, True)
+            )
+
+        add, size = (add_record, self.pairing.a_step) if nests else (add_step, self.step)
         for column in loop(0, self.columns, offsets.stop, never_empty=True):
             corner = self.totals + (first * TOTALS_STRIDE + column * 4)
-            homes = [_InMemory(corner + (r * TOTALS_STRIDE + 4 * c), like) for r in range(rows) for c in offsets]
+            homes = [_InMemory(corner + (r * TOTALS_STRIDE + 4 * c), zeros) for r in range(rows) for c in offsets]
             totals = [Variable(home.value) if in_registers else home for home in homes]
             for number in loop(start // size, (stop + size - 1) // size, never_empty=True):
-                steps = [weights.step(number, column + c) for c in offsets]
-                length = minimum(stop - number * size, size) if size > weights.unroll else index(size)
-                sums = self._sums(inputs, steps, number, length, weights.unroll, prefetch)
-                if not in_registers:
-                    forget_memory()
-                for total, term, scale in zip(totals, sums, self._scales(inputs, steps, number)):
-                    term = term if term.type == like.type else term.to(F32)
-                    total.value = total.value + term if scale is None else fma(term, scale, total.value)
+                add(totals, column, number)
             if in_registers:
                 for home, total in zip(homes, totals):
                     home.value = total.value
@@ -118,12 +130,20 @@ class Microkernel:
         correction = (record + pairing.corrections_at(self.step) + part * 4).load(I32).splat(lanes)
         return correction if offset is None else correction * offset
 
-    def _scales(self, inputs: list[Pointer], steps: list[Step], number: Value) -> Iterator[Value | None]:
-        pairing = self.pairing
-        scales = [step.scale() if pairing.b_rescaled else None for step in steps]
+    def _scales(
+        self, inputs: list[Pointer], scales: list[Value | None], number: Value, by_row: bool
+    ) -> Iterator[Value | None]:
+        """For each row and register: the columns' scales, times the row's if asked."""
         for row in inputs:
-            if pairing.a_rescaled:
-                own = (row + self._record(number)[0] + pairing.scale_at).load(F32).splat(self.isa.lanes)
+            if by_row:
+                own = (row + self._record(number)[0] + self.pairing.scale_at).load(F32).splat(self.isa.lanes)
                 yield from (own if scale is None else scale * own for scale in scales)
             else:
                 yield from scales
+
+
+def _add(totals: Sequence[Variable | _InMemory], terms: list[Value], scales: Iterator[Value | None]) -> None:
+    for total, term, scale in zip(totals, terms, scales):
+        before = total.value
+        term = term if term.type == before.type else term.to(F32)
+        total.value = before + term if scale is None else fma(term, scale, before)

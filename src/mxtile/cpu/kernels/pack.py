@@ -4,11 +4,12 @@ from collections.abc import Callable
 
 from mxtile.cpu.isa import Isa
 from mxtile.cpu.jit.flow import Pointer, Variable, at, index, loop, sweep, when
-from mxtile.cpu.jit.vector import U8, U32, Value, minimum, where
-from mxtile.cpu.kernels.pairing import FOLD_BITS, foldable
+from mxtile.cpu.jit.vector import BOOL, U8, U32, Value, minimum, where
+from mxtile.cpu.kernels.microkernel import Prefetcher
+from mxtile.cpu.kernels.pairing import fold_span
 from mxtile.cpu.kernels.rows import Row, load
 from mxtile.cpu.kernels.weights import largest_exponent
-from mxtile.cpu.records import GROUP, Panel, Rows
+from mxtile.cpu.records import GROUP, Ahead, Panel, Rows
 from mxtile.formats.elements import Minifloat
 from mxtile.formats.strips import K_ALIGN, LINE, STRIP, Encoding
 
@@ -22,10 +23,12 @@ def pack(
     start: Value,
     stop: Value,
     panel: Panel[Value],
+    ahead: Ahead[Value],
 ) -> Value:
     """Pack values `start` to `stop` of rows of length `k`. Returns whether their scales fold.
 
-    With `across`, the source is stored transposed, and that is the encoding of its stored rows.
+    With `across`, the source is stored transposed, and that is the encoding of its stored rows. Otherwise `ahead`
+    is prefetched meanwhile.
     """
     stop = (stop + K_ALIGN - 1) // K_ALIGN * K_ALIGN
     planes = [("codes", panel.codes, encoding.element.bits, 1)]
@@ -41,8 +44,9 @@ def pack(
         if across:
             _from_columns(_reader(isa, across, source, name, block), bits, items, lines, at(target), panel)
         else:
-            _from_rows(isa, _locator(isa, encoding, source, name), (items * bits + 7) // 8, lines, at(target), panel)
-    return _folds(encoding, panel, start, stop) if foldable(encoding) else index(0)
+            locate, size = _locator(isa, encoding, source, name), (items * bits + 7) // 8
+            _from_rows(isa, locate, size, lines, at(target), panel, ahead if name == "codes" else None)
+    return _folds(encoding, panel, start, stop) if fold_span(encoding) else index(0)
 
 
 def _locator(isa: Isa, encoding: Encoding, source: Rows[Value], plane: str) -> Callable[[Value], Pointer]:
@@ -57,29 +61,26 @@ def _from_rows(
     lines: tuple[Value, Value],
     target: Pointer,
     panel: Panel[Value],
+    ahead: Ahead[Value] | None,
 ) -> None:
     """Transpose words, a square of registers at a time. Missing rows repeat the last one."""
-    lanes, (first, last) = isa.lanes, lines
-    for column in loop(0, (panel.columns + STRIP - 1) // STRIP * STRIP, lanes):
+    lanes, (first, last), columns = isa.lanes, lines, (panel.columns + STRIP - 1) // STRIP * STRIP
+    whole = first + (minimum(size // 4, last) - minimum(size // 4, first)) // lanes * lanes
+    each = lanes * lanes * 4 // LINE
+    prefetcher = ahead and Prefetcher(ahead, (whole - first) * columns // STRIP + 1)
+    for column in loop(0, columns, lanes):
         rows = [locate(minimum(column + i, panel.columns - 1)) for i in range(lanes)]
-        later = [locate(column + i + STRIP) for i in range(lanes)]
         out = target + column // STRIP * panel.stride + column % STRIP * 4
-
-        def square(
-            line: Value, count: Value | None, rows: list = rows, later: list = later, out: Pointer = out
-        ) -> None:
-            for row in later:
-                (row + line * 4).prefetch()
-            words = [load(isa, row + line * 4, U8, 4 * lanes, count).view(U32) for row in rows]
-            for j, vector in enumerate(_transposed(words)):
-                with when(line + j < last if count is not None else index(1) > 0):
-                    (out + (line + j) * LINE).store(vector)
-
-        whole = first + (minimum(size // 4, last) - minimum(size // 4, first)) // lanes * lanes
         for line in loop(first, whole, lanes):
-            square(line, None)
+            if prefetcher:
+                prefetcher.advance(each)
+            for j, words in enumerate(_transposed([(row + line * 4).load(U32, lanes) for row in rows])):
+                (out + line * LINE + j * LINE).store(words)
         for line in loop(whole, last, lanes):
-            square(line, size - line * 4)
+            square = [load(isa, row + line * 4, U8, 4 * lanes, size - line * 4).view(U32) for row in rows]
+            for j, words in enumerate(_transposed(square)):
+                with when(line + j < last):
+                    (out + line * LINE + j * LINE).store(words)
 
 
 def _transposed(rows: list[Value]) -> list[Value]:
@@ -120,17 +121,22 @@ def _from_columns(
 
 
 def _folds(encoding: Encoding, panel: Panel[Value], start: Value, stop: Value) -> Value:
-    """Whether every block is within FOLD_BITS of its group's largest scale, or else holds only zeros."""
-    magnitudes = 0x77777777 if isinstance(encoding.element, Minifloat) else 0xFFFFFFFF
+    """Whether all codes are finite, and each block's scale is near its group's largest or its codes are all zero."""
+    element = encoding.element
+    assert isinstance(element, Minifloat)
+    each, lines = 0xFFFFFFFF // ((1 << element.bits) - 1), element.bits  # a 1 in each code; lines in a block
+    magnitudes, finite = ((1 << element.sign_bit) - 1) * each, element.values.index(element.max)
     lost = Variable(U32(0, STRIP))
     for strip in loop(0, (panel.columns + STRIP - 1) // STRIP):
         codes, scales = at(panel.codes) + strip * panel.stride, at(panel.scales) + strip * panel.stride
         for group in loop(start, stop, GROUP):
             exponents = (scales + group // GROUP * LINE).load(U32, STRIP)
-            far = (largest_exponent(exponents).view(U8) - exponents.view(U8)).generic("usub.sat", FOLD_BITS).view(U32)
-            with when(far.reduce("or") > 0, likely=False):
+            below = largest_exponent(exponents).view(U8) - exponents.view(U8)
+            far = below.generic("usub.sat", fold_span(encoding)).view(U32)
+            with when(far.reduce("or") > 0 if element.specials == "none" else BOOL(1)):
                 for k in loop(group, minimum(group + GROUP, stop), 32):
-                    for j in range(4):
-                        words = (codes + (k // 8 + j) * LINE).load(U32, STRIP)
-                        lost.value |= where((far >> (k % GROUP // 4).to(U32) & 255) > 0, words & magnitudes, 0)
+                    largest = where((far >> (k % GROUP // 4).to(U32) & 255) > 0, U32(0), finite * each).view(U8)
+                    for j in range(lines):
+                        words = (codes + (k // 32 * lines + j) * LINE).load(U32, STRIP) & magnitudes
+                        lost.value |= words.view(U8).generic("usub.sat", largest).view(U32)
     return lost.value.reduce("or").equals(0)

@@ -7,21 +7,24 @@ from math import gcd
 from mxtile.cpu.isa import Isa
 from mxtile.cpu.isa.portable import FLOAT_FMA, SHORT_DOT, Core
 from mxtile.cpu.records import GROUP
-from mxtile.formats.elements import BF16, E8M0
+from mxtile.formats.elements import BF16, E8M0, Minifloat
 from mxtile.formats.strips import Encoding, ceil_div, round_up
 
 FOLD_BITS = 3
 ROW_HEADER = 8  # a staged row starts with its float32 factor
 
 
-def foldable(weights: Encoding) -> bool:
-    """Whether the bytes of decoded weights have room to absorb the differences between a group's four scales.
+def fold_span(weights: Encoding) -> int:
+    """By how many powers of two a group's four scales may differ for decoding to absorb them; 0 if it never can.
 
-    A group then needs one rescale instead of four. Packing checks that each strip's scales are close enough.
+    A group then needs one rescale instead of four. Doubled FP4 has three bits to spare in a byte, and bfloat16 has
+    exponents to spare. Packing checks each strip against this.
     """
-    element = weights.element
-    small = element.bits == 4 and element.unit is not None and element.max / element.unit < 128 >> FOLD_BITS
-    return small and (weights.scale, weights.block, weights.zero_points) == (E8M0, 32, False)
+    if (weights.scale, weights.block, weights.zero_points) != (E8M0, 32, False) or not isinstance(
+        weights.element, Minifloat
+    ):
+        return 0
+    return FOLD_BITS if weights.element.bits == 4 else 32
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,13 @@ class Pairing:
 
     @cached_property
     def folds(self) -> bool:
-        return self.core.integer and foldable(self.b) and self.a_step > 32
+        span = fold_span(self.b)
+        return self.dots and self.a_step > 32 and (span == FOLD_BITS if self.core.integer else span > 0)
+
+    @cached_property
+    def nests(self) -> bool:
+        """Whether sums wait for the end of a record to meet its scale. Only narrow weight scales cannot overflow them."""
+        return self.a_rescaled and isinstance(self.b.scale, Minifloat) and self.step() < self.a_step
 
     def step(self, folded: bool = False) -> int:
         return gcd(self.a_step, self.b.block) if self.dots and not folded else self.a_step

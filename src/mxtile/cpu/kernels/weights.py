@@ -45,7 +45,7 @@ def largest_exponent(exponents: Value) -> Value:
 class Packed:
     def __init__(self, isa: Isa, pairing: Pairing, folded: bool, panel: Panel[Value]) -> None:
         self.isa, self.pairing, self.folded, self.panel = isa, pairing, folded, panel
-        self.unroll = min(pairing.step(folded), K_ALIGN)
+        self.unroll = min(pairing.step(folded), K_ALIGN, 128 // pairing.b.element.bits)
         self.registers = 4
 
     def step(self, number: Value, column: Value) -> Step:
@@ -64,7 +64,9 @@ class _PackedStep:
             exponents = self._line(self.scales, k // GROUP)
             self.top = largest_exponent(exponents)
             below = self.top.view(U8) - exponents.view(U8)
-            self.shifts = U8(FOLD_BITS, below.lanes).generic("usub.sat", below).view(U32)
+            # Integers shift up from the smallest scale allowed. Floats come down from the largest.
+            self.headroom = FOLD_BITS if self.pairing.core.integer else 0
+            self.shifts = (U8(FOLD_BITS, below.lanes).generic("usub.sat", below) if self.headroom else below).view(U32)
 
     def _line(self, plane: Pointer, line: Value) -> Value:
         return (plane + line * LINE).load(U32, self.isa.lanes)
@@ -84,7 +86,7 @@ class _PackedStep:
         unit = self.pairing.unit(self.encoding)
         if self.shifts is None:
             return self._scale_at(self.k) * unit
-        return numerics.decode(self.isa, E8M0, self.top) * (unit / 2**FOLD_BITS)
+        return numerics.decode(self.isa, E8M0, self.top) * (unit / 2**self.headroom)
 
     def offset(self) -> Value:
         return self._zero_at(self.k) + self.pairing.core.offset
@@ -93,11 +95,13 @@ class _PackedStep:
         core, element, k = self.pairing.core, self.encoding.element, self.k + within
         per_line = 32 // element.bits
         lines = (self._line(self.codes + k // per_line * LINE, index(j)) for j in range(count // per_line))
+        shift = None if self.shifts is None else self.shifts >> (k % GROUP // 32 * 8).to(U32) & 255
         if core.integer:
-            shift = None if self.shifts is None else self.shifts >> (k % GROUP // 32 * 8).to(U32) & 255
             return (word for raw in lines for word in decode.integer_words(self.isa, core, element, raw, shift))
         zero = self._zero_at(self.k).to(F32) if self.encoding.zero_points and self.pairing.dots else None
         words = (word for raw in lines for word in decode.float_words(self.isa, core, element, raw, zero))
+        if shift is not None:
+            return map(decode.lowering(shift), words)
         return words if self.pairing.dots else self._dequantized(words, k, count)
 
     def _dequantized(self, words: Iterator[Value], k: Value, count: int) -> Iterator[Value]:
