@@ -64,6 +64,7 @@ class ExpertWeights(NamedTuple):
 
 Linear = Callable[[torch.Tensor, torch.Tensor | None], torch.Tensor]
 Layer = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+FusedLayer = Callable[[torch.Tensor | QuantizedTensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 class Backend(Protocol):
@@ -79,8 +80,21 @@ class Backend(Protocol):
     def linear(self, w: QuantizedTensor, dtype: torch.dtype, biased: bool, input_format: Format | None) -> Linear:
         """A function of inputs [..., K] that are not empty, and a contiguous float32 bias or None."""
 
-    def experts(self, weights: ExpertWeights, dtype: torch.dtype, routing_dtype: torch.dtype) -> Layer:
-        """A function of tokens, int64 ids and routing weights of these types."""
+    def experts(self, weights: ExpertWeights, dtype: torch.dtype, routing_dtype: torch.dtype) -> FusedLayer:
+        """A function of tokens [T, H], int64 ids [T, k] and routing weights [T, k], giving [T, H] in `dtype`.
+
+        Neither T nor k is 0. The tokens are a tensor of `dtype`; or, if `weights.input_formats[0]` is a format, they
+        may be what `quantize_rows` makes of that tensor: a QuantizedTensor that is neither packed nor transposed, whose
+        rows may be strided. The result has the same bits either way. So with one slot and a weight of 1, the function
+        gives the output of each route, which is how expert parallelism calls it.
+        """
+
+    def combine(self, routes: torch.Tensor, positions: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """The last step of `experts` alone, with the same bits: [T, H] in the dtype of `routes` [R, H].
+
+        Row t is the float32 sum, in slot order, of weights[t, j] · routes[positions[t, j]]. `positions` is int64
+        [T, k], and -1 where a slot adds nothing, whatever its weight. All three are contiguous, and none is empty.
+        """
 
 
 def bad_id(ids: torch.Tensor, slot: int, experts: int) -> ValueError:

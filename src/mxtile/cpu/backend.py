@@ -3,5 +3,6 @@
 from mxtile.cpu.conversion import dequantize, finish, pack, quantize
 from mxtile.cpu.matmul import linear, matmul
 from mxtile.cpu.moe import FusedExperts as experts
+from mxtile.cpu.moe import combine
 
-__all__ = ["dequantize", "experts", "finish", "linear", "matmul", "pack", "quantize"]
+__all__ = ["combine", "dequantize", "experts", "finish", "linear", "matmul", "pack", "quantize"]

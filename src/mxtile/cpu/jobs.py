@@ -96,6 +96,7 @@ class MoeJob(NamedTuple):
     threads: int
     top_k: int
     x: int
+    quantized: int  # whether `x` is the address of a Rows record of tokens that need only staging
     ids: int
     weights: int
     out: int

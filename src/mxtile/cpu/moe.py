@@ -7,8 +7,8 @@ import torch
 from mxtile.cpu import isa as isas
 from mxtile.cpu import operands, product, team
 from mxtile.cpu.jit.compiler import driver, kernel
-from mxtile.cpu.jobs import RESULT, SPARE, Conversion, Layer, MoeJob, moe_scratch, spare_bytes
-from mxtile.cpu.kernels.combine import combine
+from mxtile.cpu.jobs import HEADER, RESULT, SPARE, Conversion, Layer, MoeJob, RowsJob, moe_scratch, spare_bytes
+from mxtile.cpu.kernels import combine as kernels
 from mxtile.cpu.kernels.pairing import Pairing, pair
 from mxtile.cpu.memory import SCRATCH_BUDGET, Record, header, scratch
 from mxtile.cpu.operands import Owners
@@ -20,6 +20,7 @@ from mxtile.problems import ExpertWeights, bad_id
 from mxtile.schedule.options import Schedule, Shape
 from mxtile.schedule.resolve import resolve
 from mxtile.schedule.tiles import Tiling
+from mxtile.tensor import QuantizedTensor
 from mxtile.tensor.dtypes import FLOATS
 
 # An expert with many rows passes them all over a band of its weights while that band is in the shared cache.
@@ -58,7 +59,7 @@ class FusedExperts:
             products[1].address,
             operands.address(biases[0], owners),
             operands.address(biases[1], owners),
-            kernel(combine, isa, element, FLOATS[routing_dtype]),
+            kernel(kernels.combine, isa, element, FLOATS[routing_dtype]),
             experts,
             token_bytes=element.size(hidden),
             weight_bytes=routing_dtype.itemsize,
@@ -73,6 +74,7 @@ class FusedExperts:
             second=tiling(second, hidden, inter, None, product.NO_CONVERSION),
         )
         self._record, self._driver = Record(layer, products, owners), driver("moe", isa)
+        self._dtype = dtype
         self._last: tuple[tuple[int, ...], int, int] = (), 0, 0
 
     def _chunking(self, tokens: int, top_k: int, threads: int) -> tuple[int, int]:
@@ -82,20 +84,47 @@ class FusedExperts:
         chunk = ceil_div(tokens, ceil_div(tokens * (layer.x_bytes + top_k * route_bytes), SCRATCH_BUDGET))
         return chunk, moe_scratch(0, layer, threads, chunk, top_k).end
 
-    def __call__(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor | QuantizedTensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """A call at one token is over in a tenth of a millisecond, so every line here shows."""
-        if not (x.is_contiguous() and ids.is_contiguous() and weights.is_contiguous()):
-            x, ids, weights = x.contiguous(), ids.contiguous(), weights.contiguous()
-        out = torch.empty_like(x)
+        if not (ids.is_contiguous() and weights.is_contiguous()):
+            ids, weights = ids.contiguous(), weights.contiguous()
+        if isinstance(x, QuantizedTensor):
+            owners: Owners = []
+            rows = Record(operands.rows_of(x, owners), owners)
+            source, quantized, out = rows.address, 1, torch.empty(x.shape, dtype=self._dtype, device="cpu")
+        else:
+            x = x if x.is_contiguous() else x.contiguous()
+            source, quantized, out = x.data_ptr(), 0, torch.empty_like(x)
         (tokens, top_k), threads = ids.shape, torch.get_num_threads()
         if (last := self._last)[0] != (tokens, top_k, threads):
             last = self._last = (tokens, top_k, threads), *self._chunking(tokens, top_k, threads)
         _, chunk, size = last
         space = scratch.reserve(size)
-        job = self._record.address, threads, top_k, x.data_ptr(), ids.data_ptr(), weights.data_ptr(), out.data_ptr()
+        job = (
+            self._record.address,
+            threads,
+            top_k,
+            source,
+            quantized,
+            ids.data_ptr(),
+            weights.data_ptr(),
+            out.data_ptr(),
+        )
         for token in range(0, tokens, chunk):
             _JOB.pack_into(space.bytes, 0, *job, token, min(chunk, tokens - token))
             team.run(self._driver, space.address, threads)
             if wrong := space.words[RESULT // 8]:
                 raise bad_id(ids, token * top_k + wrong - 1, self._layer.experts)
         return out
+
+
+def combine(routes: torch.Tensor, positions: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    isa, (tokens, top_k), hidden = isas.current(), positions.shape, routes.shape[1]
+    out, space = routes.new_empty(tokens, hidden), scratch.reserve(HEADER)
+    owners: Owners = []
+    source, target = (operands.plain_rows(t, owners) for t in (routes, out))
+    source = source._replace(zeros=positions.data_ptr(), scales=weights.data_ptr(), blocks=top_k)
+    code = kernel(kernels.combine_rows, isa, FLOATS[routes.dtype], FLOATS[weights.dtype])
+    space.post(RowsJob(code, tokens, hidden, hidden, source, target))
+    team.run(driver("rows", isa), space.address, min(torch.get_num_threads(), tokens))
+    return out

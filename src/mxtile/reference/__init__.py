@@ -1,7 +1,7 @@
 """Every operator in plain PyTorch: the definition of the results, and the back end for other devices."""
 
 from mxtile.reference.conversion import dequantize, pack, quantize
-from mxtile.reference.moe import experts
+from mxtile.reference.moe import combine, experts
 from mxtile.reference.products import finish, linear, matmul
 
-__all__ = ["dequantize", "experts", "finish", "linear", "matmul", "pack", "quantize"]
+__all__ = ["combine", "dequantize", "experts", "finish", "linear", "matmul", "pack", "quantize"]

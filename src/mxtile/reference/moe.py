@@ -4,13 +4,14 @@ from functools import partial
 
 import torch
 
-from mxtile.problems import ExpertWeights, Layer, bad_id
+from mxtile.problems import ExpertWeights, FusedLayer, bad_id
 from mxtile.reference.conversion import quantize_rows
 from mxtile.reference.products import activate, values
+from mxtile.tensor import QuantizedTensor
 
 
-def experts(weights: ExpertWeights, dtype: torch.dtype, routing_dtype: torch.dtype) -> Layer:
-    return partial(_layer, weights)
+def experts(weights: ExpertWeights, dtype: torch.dtype, routing_dtype: torch.dtype) -> FusedLayer:
+    return partial(_layer, weights, dtype)
 
 
 def expert(w: ExpertWeights, index: int, x: torch.Tensor) -> torch.Tensor:
@@ -28,17 +29,26 @@ def expert(w: ExpertWeights, index: int, x: torch.Tensor) -> torch.Tensor:
     return x
 
 
-def _layer(w: ExpertWeights, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+def _layer(
+    w: ExpertWeights, dtype: torch.dtype, x: torch.Tensor | QuantizedTensor, ids: torch.Tensor, weights: torch.Tensor
+) -> torch.Tensor:
+    if isinstance(x, QuantizedTensor):
+        x, w = values(x), w._replace(input_formats=(None, w.input_formats[1]))
     count = len(w.down)
     wrong = ((ids < -1) | (ids > count)).flatten().nonzero()
     if len(wrong):
         raise bad_id(ids, int(wrong[0]), count)
     used = (ids >= 0) & (ids < count)
-    routes = x.new_zeros(*ids.shape, x.shape[1])
+    routes = x.new_zeros(*ids.shape, x.shape[1], dtype=dtype)
     for index in ids[used].unique().tolist():
         tokens, slots = torch.where(ids == index)
-        routes[tokens, slots] = expert(w, index, x[tokens]).to(x.dtype)
-    total = torch.zeros_like(x, dtype=torch.float32, memory_format=torch.contiguous_format)
-    for slot in range(ids.shape[1]):
-        total += routes[:, slot].float() * torch.where(used[:, slot], weights[:, slot], 0).float().unsqueeze(-1)
-    return total.to(x.dtype)
+        routes[tokens, slots] = expert(w, index, x[tokens]).to(dtype)
+    positions = torch.arange(ids.numel(), device=ids.device).view(ids.shape)
+    return combine(routes.flatten(0, 1), torch.where(used, positions, -1), weights)
+
+
+def combine(routes: torch.Tensor, positions: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    total = routes.new_zeros(len(positions), routes.shape[1], dtype=torch.float32)
+    for position, weight in zip(positions.mT, weights.mT):
+        total += torch.where(position.unsqueeze(-1) >= 0, routes[position].float() * weight.float().unsqueeze(-1), 0)
+    return total.to(routes.dtype)

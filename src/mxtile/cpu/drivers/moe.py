@@ -1,7 +1,7 @@
 """A whole MoE layer: sort, stage, both products and the combine, from one queue of work with no barrier between experts."""
 
 from mxtile.cpu.drivers.native import add, call, clear, native, read, wait, word, write
-from mxtile.cpu.drivers.tile import accumulate, convert, finish, k_block, nothing, panel_memory, plain
+from mxtile.cpu.drivers.tile import accumulate, convert, finish, k_block, moved, nothing, panel_memory, plain
 from mxtile.cpu.jobs import (
     CLAIMED,
     CLOSING,
@@ -21,7 +21,7 @@ from mxtile.cpu.jobs import (
     batch_rows,
     moe_scratch,
 )
-from mxtile.cpu.records import TOTALS_STRIDE, Ahead
+from mxtile.cpu.records import TOTALS_STRIDE, Ahead, Rows
 from mxtile.formats.strips import ceil_div
 from mxtile.schedule.tiles import count, region
 
@@ -47,8 +47,11 @@ def work(base: int) -> None:
                 write(base + _TILES, _deal(job, at))
         else:
             token = (item - 1) * batch
-            source, target = plain(job.x, layer.token_bytes, job.first + token, 0), plain(at.x, layer.x_bytes, token, 0)
-            convert(layer.input, min(batch, job.tokens - token), hidden, source, target, own)
+            rows, target = min(batch, job.tokens - token), plain(at.x, layer.x_bytes, token, 0)
+            if job.quantized:
+                call(layer.input.stage, rows, hidden, moved(read(Rows, job.x), job.first + token, 0), target)
+            else:
+                convert(layer.input, rows, hidden, plain(job.x, layer.token_bytes, job.first + token, 0), target, own)
         add(base + READY, 1)
         item = add(base + PREPARING, 1)
     wait(base + READY, preparations, layer.relax)

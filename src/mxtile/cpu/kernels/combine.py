@@ -1,10 +1,11 @@
 """The last stage of a MoE layer: each token's routes, weighted and summed in slot order."""
 
 from mxtile.cpu.isa import Isa
-from mxtile.cpu.jit.flow import Pointer, Variable, loop, sweep, when
+from mxtile.cpu.jit.flow import Pointer, Variable, at, loop, sweep, when
 from mxtile.cpu.jit.vector import F32, I64, Value
 from mxtile.cpu.kernels import numerics
 from mxtile.cpu.kernels.rows import LANES, less, load_floats, store
+from mxtile.cpu.records import Rows
 from mxtile.formats.elements import Element
 
 
@@ -40,3 +41,18 @@ def combine(
                 store(isa, target, numerics.narrow(isa, element, total.value), less(count, i))
 
         sweep(0, columns, 4 * isa.lanes, piece)
+
+
+def combine_rows(
+    isa: Isa,
+    element: Element,
+    weight_element: Element,
+    rows: Value,
+    columns: Value,
+    source: Rows[Value],
+    target: Rows[Value],
+) -> None:
+    """For the driver of whole rows. The source's zeros are the positions, its scales the weights, and its blocks k."""
+    slots = source.blocks, columns, at(source.zeros), at(source.scales)
+    first, routes = target.row, at(source.codes)
+    combine(isa, element, weight_element, first, first + rows, *slots, routes, source.stride, at(target.codes))
