@@ -32,7 +32,8 @@ def long_k() -> Iterator[Case]:
 
 def regret(shapes: int, rounds: int) -> dict[str, Any]:
     """How much longer "auto" takes than the best fixed schedule, over random shapes and formats."""
-    rng, ratios = random.Random(0), {}
+    rng = random.Random(0)
+    ratios: dict[str, float] = {}
     while len(ratios) < shapes:
         m, n, k = (round(2 ** rng.uniform(*exponents)) for exponents in ((0, 10), (4, 13), (6, 17)))
         format = rng.choice(["int8", "mxfp4", "fp8_block"])

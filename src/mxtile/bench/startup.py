@@ -13,7 +13,8 @@ from mxtile.bench.race import timer
 
 
 def _small_layer(hidden: int) -> tuple[mxtile.nn.Experts, tuple[torch.Tensor, ...]]:
-    experts = mxtile.nn.Experts(*(mxtile.quantize(torch.randn(2, n, hidden), "mxfp4") for n in (2 * hidden, hidden)))
+    gate_up, down = (mxtile.quantize(torch.randn(2, n, hidden), "mxfp4") for n in (2 * hidden, hidden))
+    experts = mxtile.nn.Experts(gate_up, down)
     return experts, (torch.randn(1, hidden).bfloat16(), torch.zeros(1, 1, dtype=torch.long), torch.ones(1, 1))
 
 

@@ -15,7 +15,8 @@ from mxtile.schedule.options import NAMED
 
 def _summary(p: Plan) -> str:
     t = p.tiling
-    text = f"{t.tiles} tile{'s' * (t.tiles > 1)} of up to {min(t.tile_m, p.shape.m)}×{min(t.tile_n, t.n)}, in {p.schedule.order} order"
+    tile = f"{min(t.tile_m, p.shape.m)}×{min(t.tile_n, t.n)}"
+    text = f"{t.tiles} tile{'s' * (t.tiles > 1)} of up to {tile}, in {p.schedule.order} order"
     parts = f"{t.parts_k} parts along K" if t.parts_k > 1 else f"{t.parts_m}×{t.parts_n} parts"
     return text + (f"; {'all' if t.cut == t.tiles else f'the last {t.cut}'} cut into {parts}" if t.cut else "")
 

@@ -1,4 +1,4 @@
-"""Quantizing, dequantizing, packing, and the epilogue alone. Tensors here have at least two axes, and are not transposed."""
+"""Quantizing, dequantizing, packing, and the epilogue alone. Tensors have two axes or more, and are not transposed."""
 
 from math import prod
 
@@ -48,7 +48,11 @@ def quantize(x: torch.Tensor, how: Quantization) -> QuantizedTensor:
     format = how.format
     if not x.numel():
         return reference.quantize(x, how)
-    q, rule, (height, width) = operands.empty(format, x.shape, how.global_scale), how.rule, format.extent(*x.shape[-2:])
+    q, rule, (height, width) = (
+        QuantizedTensor.empty(format, x.shape, "cpu", how.global_scale),
+        how.rule,
+        format.extent(*x.shape[-2:]),
+    )
     # The kernel picks the scales of blocks that lie in one row and start on a byte.
     in_row = height == 1 and (format.element.bits == 8 or width % 2 == 0 or width == x.shape[-1])
     if how.scales is not None or not in_row or not (format.scale in (E8M0, FP32) or format.two_level):
@@ -97,7 +101,9 @@ def pack(q: QuantizedTensor, sections: int) -> QuantizedTensor:
     owners: Owners = []
     count, size = (*q.shape[:-2], sections * ceil_div(rows // sections, STRIP)), sum(encoding.planes(k))
     strips = allocate(prod(count) * size).view(*count, size)
-    packed = PackedTensor(q, strips, torch.empty(count, dtype=torch.uint8, device="cpu"), sections)
+    folds, scale = torch.empty(count, dtype=torch.uint8, device="cpu"), q.global_scale
+    scale = None if scale is None else scale.clone()
+    packed = PackedTensor(q.format, q.shape, strips, folds, scale, sections, encoding.zero_points)
     source, target = (
         product.weights_record(isas.current(), t, encoding, sections, Blocking(*[k] * 6), owners) for t in (q, packed)
     )

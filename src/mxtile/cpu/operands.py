@@ -8,8 +8,8 @@ from mxtile.formats.elements import INT8
 from mxtile.formats.strips import Encoding
 from mxtile.problems import Finish
 from mxtile.tensor import QuantizedTensor
-from mxtile.tensor.dtypes import bits, dtype_of
-from mxtile.tensor.parts import row_factors, scales_shape
+from mxtile.tensor.dtypes import bits
+from mxtile.tensor.parts import row_factors
 
 Owners = list[object]  # whatever must outlive the addresses taken from it
 NO_ROWS = Rows(0, 0, 0, 0, 0, 0, 1, 1, 0, 0)
@@ -45,18 +45,15 @@ def rows_of(q: QuantizedTensor, owners: Owners) -> Rows[int]:
     return Rows(rows.codes, rows.stride, scales, zeros, address(factors, owners), blocks, height, block_rows, 0, 0)
 
 
-def empty(format: Format, shape: tuple[int, ...], global_scale: torch.Tensor | None = None) -> QuantizedTensor:
-    assert format.scale
-    codes = torch.empty((*shape[:-1], format.element.size(shape[-1])), dtype=dtype_of(format.element), device="cpu")
-    scales = torch.empty(scales_shape(format, shape), dtype=dtype_of(format.scale), device="cpu")
-    return QuantizedTensor(format, shape, codes, scales, None, global_scale)
-
-
 def output(how: Finish, shape: tuple[int, int], filled: int) -> torch.Tensor | QuantizedTensor:
     """A product's output, with zeros after the rows that will be `filled`."""
     if how.onto is not None:
         return how.onto
-    out = empty(how.out, shape) if isinstance(how.out, Format) else torch.empty(shape, dtype=how.out, device="cpu")
+    out = (
+        QuantizedTensor.empty(how.out, shape, "cpu")
+        if isinstance(how.out, Format)
+        else torch.empty(shape, dtype=how.out, device="cpu")
+    )
     if filled < shape[0]:
         for part in (out,) if isinstance(out, torch.Tensor) else (out.codes, out.scales):
             bits(part)[filled:] = 0

@@ -2,7 +2,6 @@
 
 from functools import cache
 from itertools import accumulate
-from typing import NamedTuple
 
 import torch
 
@@ -143,7 +142,8 @@ def weights_record(
     return Product(
         0, 0, packer, 0, k, height, halves, 1, 0, 0,
         strips, folds, halves * ceil_div(height // halves, STRIP), strip_bytes, zeros_at, codes_at,
-        encoding.element.bits, encoding.scale.bits if encoding.scale else 0, encoding.block, int(w.transposed), blocks, source, NO_CONVERSION,
+        encoding.element.bits, encoding.scale.bits if encoding.scale else 0, encoding.block,
+        int(w.transposed), blocks, source, NO_CONVERSION,
     )  # fmt: skip
 
 

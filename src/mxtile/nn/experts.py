@@ -1,10 +1,13 @@
 """The routed experts of a MoE layer."""
 
+from typing import Any
+
 import torch
+from torch.compiler import is_compiling
 
 from mxtile.epilogue import Activation
 from mxtile.nn.module import QuantizedModule
-from mxtile.ops.moe import SILU, InputFormats, PreparedExperts, expert_weights
+from mxtile.ops.moe import SILU, InputFormats, PreparedExperts, expert_weights, moe
 from mxtile.ops.operands import Operand
 from mxtile.schedule import Schedule
 from mxtile.tensor import QuantizedTensor
@@ -48,10 +51,15 @@ class Experts(QuantizedModule):
 
     def forward(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """[T, H], [T, k], [T, k] to [T, H] in x's dtype. Ids of -1 and E contribute nothing."""
+        if is_compiling():
+            return moe(x, ids, weights, *self._arguments())
         if self._prepared is None:
-            arguments = self.gate_up, self.down, self.gate_up_bias, self.down_bias, self.activation, self.input_format
-            self._prepared = PreparedExperts(expert_weights(*arguments, self.schedule))
+            self._prepared = PreparedExperts(expert_weights(*self._arguments()))
         return self._prepared(x, ids, weights)
+
+    def _arguments(self) -> tuple[Any, ...]:
+        biases = self.gate_up_bias, self.down_bias
+        return self.gate_up, self.down, *biases, self.activation, self.input_format, self.schedule
 
     def extra_repr(self) -> str:
         sizes = f"experts={self.num_experts}, hidden={self.hidden_size}, intermediate={self.intermediate_size}"

@@ -1,9 +1,10 @@
 """A dense layer."""
 
 import torch
+from torch.compiler import is_compiling
 
 from mxtile.nn.module import QuantizedModule
-from mxtile.ops.linear import PreparedLinear
+from mxtile.ops.linear import PreparedLinear, linear
 from mxtile.ops.operands import InputFormat, Operand, as_quantized
 from mxtile.tensor import QuantizedTensor
 from mxtile.tensor.dtypes import FLOATS, check_tensor
@@ -28,6 +29,8 @@ class Linear(QuantizedModule):
         self.register_buffer("bias", None if bias is None else bias.detach().to(torch.float32, copy=True))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if is_compiling():
+            return linear(x, self.weight, self.bias, self.input_format)
         if self._prepared is None:
             self._prepared = PreparedLinear(self.weight, self.input_format)
         return self._prepared(x, self._buffers["bias"])

@@ -13,7 +13,7 @@ _PARTS = ("codes", "scales", "zero_points", "global_scale")
 
 
 class QuantizedModule(torch.nn.Module):
-    """Weights are packed, and frozen. `state_dict` has their parts in the checkpoint layout: `<name>.codes` and so on."""
+    """Weights are packed, and frozen. `state_dict` has the checkpoint layout: `<name>.codes` and so on."""
 
     weight_names: ClassVar[tuple[str, ...]]
     _prepared: Any = None  # what the first call derives from the attributes; setting any of them drops it
@@ -62,7 +62,7 @@ class QuantizedModule(torch.nn.Module):
         unexpected: list[str],
         errors: list[str],
     ) -> None:
-        rest = dict(state)
+        rest, self._prepared = dict(state), None
         for name in self.weight_names:
             old, parts = getattr(self, name), self._parts(name)
             keys = {part: f"{prefix}{name}.{part}" for part in parts}

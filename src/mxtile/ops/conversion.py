@@ -5,7 +5,9 @@ import torch
 from mxtile.formats import Block, Format, get_format
 from mxtile.formats.elements import E8M0, Minifloat
 from mxtile.formats.presets import ROUNDINGS, RULES
+from mxtile.ops import blanks
 from mxtile.ops.backends import backend
+from mxtile.ops.library import operator
 from mxtile.problems import Quantization
 from mxtile.reference import scales as scale_rules
 from mxtile.tensor import QuantizedTensor, parts
@@ -13,6 +15,7 @@ from mxtile.tensor.dtypes import FLOATS, check_dtype, check_tensor, dtype_of
 from mxtile.tensor.relayout import reshaped
 
 
+@operator(blanks.quantize)
 def quantize(
     x: torch.Tensor,
     format: str | Format,
@@ -102,6 +105,7 @@ def _check_rules(format: Format, rule: str, rounding: str, given: bool) -> None:
         raise ValueError(f"rounding={rounding!r} is defined for FP4 only, got {format}")
 
 
+@operator(blanks.dequantize)
 def dequantize(q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
     check_dtype("dtype", dtype, (*FLOATS, torch.float64))
     if q.ndim == 1:
@@ -114,7 +118,7 @@ def dequantize(q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
 
 def pack(q: QuantizedTensor, sections: int = 1) -> QuantizedTensor:
     """Each of `sections` equal runs of rows will be used on its own, as the gate and up halves are."""
-    if q.ndim == 1:
+    if q.ndim == 1 or torch.compiler.is_dynamo_compiling():
         return q
     packed = backend(q.device).pack(q.stored, sections)
     return packed.mT if q.transposed else packed

@@ -1,45 +1,20 @@
 """What `matmul` and `grouped_matmul` share once their shapes are settled: outputs, bias, exactness and gradients."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from mxtile import reference
-from mxtile.formats import Format, get_format
+from mxtile.formats import Format
 from mxtile.formats.elements import E8M0, FP32, Integer
 from mxtile.ops.backends import backend
 from mxtile.ops.conversion import quantize
-from mxtile.ops.operands import Operand
+from mxtile.ops.operands import Operand, Options
 from mxtile.problems import Matmul
 from mxtile.tensor import QuantizedTensor
-from mxtile.tensor.dtypes import FLOATS, PLAIN, check_dtype, check_tensor, dtype_of
+from mxtile.tensor.dtypes import FLOATS, PLAIN, check_tensor
 from mxtile.tensor.relayout import reshaped
-
-Options = Mapping[str, Any] | None
-
-
-def output_type(
-    operands: tuple[QuantizedTensor, ...],
-    out_dtype: torch.dtype | None,
-    out_format: str | Format | None,
-    out_options: Options,
-) -> torch.dtype | Format:
-    """By default the type of the plain float operands; int32 for two plain int8 ones; otherwise float32."""
-    if out_format is not None:
-        if out_dtype is not None:
-            raise ValueError(f"give out_dtype or out_format, not both; got {out_dtype} and {out_format}")
-        return get_format(out_format, argument="out_format")
-    if out_options:
-        raise ValueError("out_options are arguments for quantizing the output, so they need an out_format")
-    if out_dtype is not None:
-        check_dtype("out_dtype", out_dtype, PLAIN)
-        return out_dtype
-    plain = {dtype_of(q.format.element) for q in operands if q.format.scale is None}
-    if all(q.format.scale is None for q in operands) and plain == {torch.int8}:
-        return torch.int32
-    floats = plain - {torch.int8}
-    return floats.pop() if len(floats) == 1 else torch.float32
 
 
 def checked_bias(bias: torch.Tensor | None, device: torch.device) -> torch.Tensor | None:

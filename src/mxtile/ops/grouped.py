@@ -9,11 +9,13 @@ import torch
 from mxtile import reference
 from mxtile.epilogue import Activation
 from mxtile.formats import Format
+from mxtile.ops import blanks
 from mxtile.ops.backends import backend
 from mxtile.ops.conversion import quantize
-from mxtile.ops.execute import Options, checked_bias, execute, output_type
+from mxtile.ops.execute import checked_bias, execute
+from mxtile.ops.library import operator
 from mxtile.ops.moe import SILU
-from mxtile.ops.operands import INDEX_TYPES, Operand, as_quantized, check_activation
+from mxtile.ops.operands import INDEX_TYPES, Operand, Options, as_quantized, check_activation, output_type
 from mxtile.problems import Finish, Matmul
 from mxtile.schedule.options import Schedule, checked
 from mxtile.tensor.dtypes import FLOATS, PLAIN, check_dtype, check_tensor
@@ -45,6 +47,7 @@ def _ends(counts: Sizes, offsets: Sizes, groups: int | None, rows: int) -> list[
     return ends
 
 
+@operator(blanks.grouped_matmul)
 def grouped_matmul(
     a: Operand,
     w: Operand,
@@ -73,12 +76,14 @@ def grouped_matmul(
         raise ValueError(f"bias must have shape {[groups, n]} or {[n]}, got {list(bias.shape)}")
     if activation is not None:
         check_activation(activation, n, "w")
-    out = output_type((left, right), out_dtype, out_format, out_options)
-    how = Finish(torch.float32 if out == torch.int32 and activation and not out_dtype else out, bias, activation)
+    how = Finish(
+        output_type((left, right), out_dtype, out_format, out_options, activation is not None), bias, activation
+    )
     problem = Matmul(left, right, rows, how, ends=ends, schedule=checked(schedule))
     return execute(problem, (rows, how.columns(n)), (a, w), out_options)
 
 
+@operator(blanks.dequant_swiglu)
 def dequant_swiglu(
     acc: torch.Tensor,
     row_scales: torch.Tensor | None = None,
@@ -102,12 +107,7 @@ def dequant_swiglu(
         raise ValueError("acc must have shape [..., N], got a scalar")
     n, rows = acc.shape[-1], acc.shape[:-1].numel()
     check_activation(activation, n, "acc")
-    out = output_type(
-        (),
-        out_dtype or (None if out_format else acc.dtype if acc.dtype in FLOATS else torch.float32),
-        out_format,
-        out_options,
-    )
+    out = output_type((acc,), out_dtype, out_format, out_options)
     dtype = torch.float32 if isinstance(out, Format) else out
     check_dtype("out_dtype", dtype, FLOATS)
     ends = [rows] if counts is None and offsets is None else _ends(counts, offsets, None, rows)

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 
+from mxtile.ops import blanks
 from mxtile.ops.backends import backend
+from mxtile.ops.library import operator
 from mxtile.ops.matmul import matmul
 from mxtile.ops.operands import InputFormat, Operand, as_quantized, resolve_input_format
 from mxtile.ops.plain import torch_wins
@@ -65,6 +67,7 @@ class _Differentiable(torch.autograd.Function):
         return None, None, to_x, to_bias
 
 
+@operator(blanks.linear)
 def linear(
     x: Operand, w: Operand, bias: torch.Tensor | None = None, input_format: InputFormat = "auto"
 ) -> torch.Tensor:

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 
 from mxtile.formats import Format
-from mxtile.ops.execute import Options, checked_bias, execute, output_type
-from mxtile.ops.operands import Operand, as_quantized
+from mxtile.ops import blanks
+from mxtile.ops.execute import checked_bias, execute
+from mxtile.ops.library import operator
+from mxtile.ops.operands import Operand, Options, as_quantized, output_type
 from mxtile.ops.plain import torch_wins
 from mxtile.problems import Finish, Matmul
 from mxtile.schedule.options import Schedule, checked
@@ -15,6 +17,7 @@ from mxtile.tensor import QuantizedTensor, relayout
 from mxtile.tensor.dtypes import PLAIN, check_tensor
 
 
+@operator(blanks.matmul)
 def matmul(
     a: Operand,
     b: Operand,

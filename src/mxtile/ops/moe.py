@@ -5,11 +5,15 @@ from typing import Any
 import torch
 
 from mxtile.epilogue import Activation, SwiGLU
+from mxtile.ops import blanks
 from mxtile.ops.backends import backend
+from mxtile.ops.library import operator
+from mxtile.ops.linear import linear
 from mxtile.ops.operands import INDEX_TYPES, InputFormat, Operand, as_quantized, check_activation, resolve_input_format
 from mxtile.problems import ExpertWeights, Layer
-from mxtile.reference.moe import expert
+from mxtile.reference.products import activate
 from mxtile.schedule.options import Schedule, checked
+from mxtile.tensor import PackedTensor
 from mxtile.tensor.dtypes import FLOATS, check_tensor
 
 InputFormats = InputFormat | tuple[InputFormat, InputFormat]
@@ -46,7 +50,8 @@ def expert_weights(
     order = checked(schedule)
     if order and (order != Schedule(order.tile, order.order, order.band) or order.order == "resident_a"):
         raise ValueError(
-            f"a MoE layer deals whole tiles as threads come free: its schedule sets only tile, order and band; got {schedule!r}"
+            "a MoE layer deals whole tiles as threads come free: its schedule sets only tile, order and band; "
+            f"got {schedule!r}"
         )
     first, second = input_format if isinstance(input_format, tuple) and len(input_format) == 2 else (input_format,) * 2
     formats = resolve_input_format(first, gate_up), resolve_input_format(second, down)
@@ -102,8 +107,14 @@ def _no_routes(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> tor
     return torch.zeros_like(x)
 
 
+def _expert(w: ExpertWeights, index: int, x: torch.Tensor) -> torch.Tensor:
+    first, second = (None if bias is None else bias[index] for bias in (w.gate_up_bias, w.down_bias))
+    hidden = activate(linear(x, w.gate_up[index], first, w.input_formats[0]), w.activation)
+    return linear(hidden, w.down[index], second, w.input_formats[1])
+
+
 class _Differentiable(torch.autograd.Function):
-    """Gradients for the tokens and routing weights, recomputed by the reference with one expert expanded at a time."""
+    """Gradients for the tokens and routing weights, recomputed one expert at a time."""
 
     @staticmethod
     def forward(
@@ -122,13 +133,14 @@ class _Differentiable(torch.autograd.Function):
             tokens, slots = torch.where(ids == index)
             with torch.enable_grad():
                 inputs = x[tokens].detach().float().requires_grad_()
-                outputs = expert(ctx.weights, index, inputs)
+                outputs = _expert(ctx.weights, index, inputs)
             gradient = upstream[tokens].float()
             to_weights[tokens, slots] = (gradient * outputs).sum(-1).to(weights.dtype)
             to_x.index_add_(0, tokens, torch.autograd.grad(outputs, inputs, gradient * weights[tokens, slots, None])[0])
         return None, None, to_x.to(x.dtype), None, to_weights
 
 
+@operator(blanks.moe)
 def moe(
     x: torch.Tensor,
     ids: torch.Tensor,
@@ -141,7 +153,19 @@ def moe(
     input_format: InputFormats = "auto",
     schedule: Schedule | str = "auto",
 ) -> torch.Tensor:
-    """`mxtile.nn.Experts` as a function. It reads weights packed or not, and keeps no copy of them."""
-    return PreparedExperts(expert_weights(gate_up, down, gate_up_bias, down_bias, activation, input_format, schedule))(
-        x, ids, weights
-    )
+    """`mxtile.nn.Experts` as a function. It reads weights packed or not, and makes no copy of them."""
+    rest = gate_up_bias, down_bias, activation, input_format, schedule
+    if not (
+        isinstance(gate_up, PackedTensor) and isinstance(down, PackedTensor) and all(map(_used_as_it_is, rest[:2]))
+    ):
+        return PreparedExperts(expert_weights(gate_up, down, *rest))(x, ids, weights)
+    # Packed weights never change, so they keep their last layer. It holds whatever the key has the address of.
+    biases = [bias if bias is None else (bias.data_ptr(), bias.shape) for bias in rest[:2]]
+    key, last = (down.identity(), gate_up.transposed, biases, rest[2:]), gate_up.plans.get("moe")
+    if last is None or last[0] != key:
+        last = gate_up.plans["moe"] = key, PreparedExperts(expert_weights(gate_up.detached(), down.detached(), *rest))
+    return last[1](x, ids, weights)
+
+
+def _used_as_it_is(bias: Any) -> bool:
+    return bias is None or (isinstance(bias, torch.Tensor) and bias.dtype == torch.float32 and bias.is_contiguous())

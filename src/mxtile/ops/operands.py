@@ -1,5 +1,6 @@
 """Checks that the products share."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,10 +11,11 @@ from mxtile.formats import Format, get_format
 from mxtile.formats.elements import INT8
 from mxtile.formats.presets import AUTO_INT8
 from mxtile.tensor import QuantizedTensor
-from mxtile.tensor.dtypes import FLOAT_FORMATS, check_device, check_tensor
+from mxtile.tensor.dtypes import FLOAT_FORMATS, FLOATS, PLAIN, check_device, check_dtype, check_tensor, dtype_of
 
 Operand = QuantizedTensor | torch.Tensor
 InputFormat = str | Format | None
+Options = Mapping[str, Any] | None  # further arguments of `quantize`
 
 INDEX_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _PLAIN_FORMATS = {**FLOAT_FORMATS, torch.int8: Format("int8", INT8)}
@@ -56,3 +58,30 @@ def check_activation(activation: Any, n: int, name: str) -> None:
         raise TypeError(f"activation must be mxtile.SwiGLU(), GeGLU() or ReLU2(), got {activation!r}")
     if activation.gated and n % 2:
         raise ValueError(f"{name} must have an even number of outputs for a gated activation, got {n}")
+
+
+def output_type(
+    operands: tuple[Operand, ...],
+    out_dtype: torch.dtype | None,
+    out_format: str | Format | None,
+    out_options: Options,
+    activated: bool = False,
+) -> torch.dtype | Format:
+    """By default the type of the plain float operands; int32 for two plain int8 ones; otherwise float32."""
+    if out_format is not None:
+        if out_dtype is not None:
+            raise ValueError(f"give out_dtype or out_format, not both; got {out_dtype} and {out_format}")
+        return get_format(out_format, argument="out_format")
+    if out_options:
+        raise ValueError("out_options are arguments for quantizing the output, so they need an out_format")
+    if out_dtype is not None:
+        check_dtype("out_dtype", out_dtype, PLAIN)
+        return out_dtype
+    plain = [
+        t.dtype if isinstance(t, torch.Tensor) else None if t.format.scale else dtype_of(t.format.element)
+        for t in operands
+    ]
+    if plain == [torch.int8, torch.int8] and not activated:
+        return torch.int32
+    floats = [dtype for dtype in plain if dtype in FLOATS]
+    return floats[0] if floats and floats[0] == floats[-1] else torch.float32

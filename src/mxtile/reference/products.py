@@ -90,11 +90,10 @@ def matmul(p: Matmul) -> torch.Tensor | QuantizedTensor:
     for a_index, rows, out_rows, w_index, bias_row in _runs(p):
         left, right = _matrix(a, a_index), _matrix(p.w, w_index)
         sums = values(left, not (exact or late))[rows] @ values(right, not (exact or late)).mT
-        scales = (_row_scales(left)[rows], _row_scales(right)) if late and not exact else (None, None)
+        by_row, by_column = (_row_scales(left)[rows], _row_scales(right)) if late and not exact else (None, None)
         bias = how.bias[bias_row] if how.bias is not None and how.bias.ndim > 1 else how.bias
-        out[out_rows] = finish(
-            sums, *scales, Finish(dtype, bias, how.activation, None if how.onto is None else out[out_rows])
-        )
+        onto = None if how.onto is None else out[out_rows]
+        out[out_rows] = finish(sums, by_row, by_column, Finish(dtype, bias, how.activation, onto))
     return quantize_rows(out, how.out) if isinstance(how.out, Format) else out
 
 

@@ -20,7 +20,7 @@ def dtype_of(element: Element) -> torch.dtype:
 
 def bits(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory as integers, on which every operator works."""
-    return tensor.view(_BITS[tensor.itemsize])
+    return tensor.view(_BITS[tensor.element_size()])
 
 
 def check_dtype(name: str, dtype: Any, allowed: Collection[torch.dtype]) -> None:

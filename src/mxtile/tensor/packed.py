@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from mxtile.formats import Format
 from mxtile.formats.strips import STRIP
 from mxtile.tensor.dtypes import dtype_of
 from mxtile.tensor.quantized import QuantizedTensor
@@ -14,11 +16,19 @@ from mxtile.tensor.quantized import QuantizedTensor
 class PackedTensor(QuantizedTensor):
     """`codes`, `scales` and `zero_points` are rebuilt when asked for. Pickles hold the checkpoint layout."""
 
-    def __init__(self, source: QuantizedTensor, strips: torch.Tensor, folds: torch.Tensor, sections: int) -> None:
-        """`strips` is [..., strips, bytes] and `folds` [..., strips]. Each of `sections` runs of rows starts a strip."""
-        scale = source.global_scale
-        super().__init__(source.format, source.shape, strips, folds, None, None if scale is None else scale.clone())
-        self.sections, self._asymmetric = sections, source.encoding.zero_points
+    def __init__(
+        self,
+        format: Format,
+        shape: Sequence[int],
+        strips: torch.Tensor,
+        folds: torch.Tensor,
+        global_scale: torch.Tensor | None,
+        sections: int,
+        asymmetric: bool,
+    ) -> None:
+        """`strips` is [..., strips, bytes] and `folds` [..., strips]. Each of the `sections` starts a strip."""
+        super().__init__(format, shape, strips, folds, None, global_scale)
+        self.sections, self.asymmetric = sections, asymmetric
         self.plans: dict[Any, Any] = {}  # what back ends have prepared for these weights
 
     @property
@@ -32,16 +42,21 @@ class PackedTensor(QuantizedTensor):
 
     @property
     def _has_zero_points(self) -> bool:
-        return self._asymmetric
+        return self.asymmetric
 
-    def _mapped(self, *args: Any) -> PackedTensor:  # type: ignore[override]
+    def _mapped(self, *args: Any) -> PackedTensor:
         copy = super()._mapped(*args)
         copy.plans = {}
         return copy
 
     def detached(self) -> PackedTensor:
         """The same memory with plans of its own, so that a plan can hold it without a cycle that keeps it alive."""
-        return self._mapped(lambda t: t, self._shape)
+        return self._mapped(torch.Tensor.detach, self._shape)
+
+    def identity(self) -> tuple[Any, ...]:
+        """Equal for two living tensors only if they have the same values."""
+        strips = self.strips
+        return strips.data_ptr(), strips.stride(), self._shape, self._transposed
 
     def _plane(self, index: int) -> torch.Tensor | None:
         format, (rows, columns) = self._format, self._shape[-2:]

@@ -38,7 +38,7 @@ def checked_codes(format: Format, codes: torch.Tensor, shape: Sequence[int] | No
 
 def with_scale_dtype(format: Format, dtype: torch.dtype, name: str = "scales") -> Format:
     """The format with the scale type that this dtype means for it."""
-    assert format.scale
+    assert format.scale is not None
     meanings = {dtype_of(format.scale): format.scale}
     if format.scale in FLOATS.values():
         meanings |= {**FLOATS, dtype_of(E8M0): E8M0}
@@ -59,7 +59,7 @@ def checked_scales(
     check_tensor("scales", scales, [getattr(scales, "dtype", dtype_of(FP32))], device)
     assert scales is not None
     format = with_scale_dtype(format, scales.dtype)
-    assert format.scale
+    assert format.scale is not None
     _check_grid("scales", scales, format, shape)
     return format, scales.detach().view(dtype_of(format.scale))
 

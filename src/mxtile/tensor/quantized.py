@@ -11,7 +11,7 @@ import torch
 from mxtile.formats import Block, Format, get_format
 from mxtile.formats.strips import Encoding
 from mxtile.tensor import parts
-from mxtile.tensor.dtypes import bits
+from mxtile.tensor.dtypes import bits, dtype_of
 
 
 class QuantizedTensor:
@@ -47,6 +47,18 @@ class QuantizedTensor:
         zero_points = parts.checked_zero_points(format, shape, zero_points, codes.device)
         global_scale = parts.checked_global_scale(format, shape, global_scale, codes.device)
         return QuantizedTensor(format, shape, codes, scales, zero_points, global_scale)
+
+    @staticmethod
+    def empty(
+        format: Format, shape: Sequence[int], device: torch.device | str, global_scale: torch.Tensor | None = None
+    ) -> QuantizedTensor:
+        """With uninitialised codes and scales."""
+        element, scale = format.element, format.scale
+        columns = element.size(shape[-1]) if element.bits == 4 else shape[-1]
+        codes = torch.empty((*shape[:-1], columns), dtype=dtype_of(element), device=device)
+        grid = parts.scales_shape(format, shape)
+        scales = None if scale is None else torch.empty(grid, dtype=dtype_of(scale), device=device)
+        return QuantizedTensor(format, shape, codes, scales, None, global_scale)
 
     def _plane(self, index: int) -> Any:
         """The codes, scales or zero points, as stored."""
@@ -101,7 +113,17 @@ class QuantizedTensor:
 
     def tensors(self) -> list[torch.Tensor]:
         """All that this one holds."""
-        return [t for t in (*self._tensors, self._global_scale) if t is not None]
+        return [t for t in self.slots() if t is not None]
+
+    def slots(self) -> tuple[torch.Tensor | None, ...]:
+        return *self._tensors, self._global_scale
+
+    def holding(self, tensors: Sequence[torch.Tensor]) -> Self:
+        """A copy with these in place of its `tensors()`."""
+        copy, rest = self._copy(), list(tensors)
+        slots: list[Any] = [t if t is None else rest.pop(0) for t in self.slots()]
+        copy._tensors, copy._global_scale = (slots[0], slots[1], slots[2]), slots[3]
+        return copy
 
     def numel(self) -> int:
         return prod(self._shape)
@@ -195,4 +217,5 @@ class QuantizedTensor:
         self.__dict__ = state | {"_tensors": tuple(t and t[0].view(t[1]) for t in state["_tensors"])}
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self._format}, shape={list(self.shape)}, block={self._format.block}, device={self.device})"
+        facts = f"shape={list(self.shape)}, block={self._format.block}, device={self.device}"
+        return f"{type(self).__name__}({self._format}, {facts})"

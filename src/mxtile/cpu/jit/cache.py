@@ -12,15 +12,15 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
-from platformdirs import user_cache_path
-
 _PACKAGE = Path(__file__).parents[2]
 _SOURCES = ("cpu/**/*.py", "formats/*.py", "schedule/*.py", "epilogue.py")
 _CHECKSUM = hashlib.sha256().digest_size
 
 
 def directory() -> Path:
-    return Path(os.environ.get("MXTILE_CACHE_DIR") or user_cache_path("mxtile"))
+    """Raises RuntimeError for a user with no home."""
+    chosen, caches = os.environ.get("MXTILE_CACHE_DIR"), os.environ.get("XDG_CACHE_HOME")
+    return Path(chosen or Path(caches or "~/.cache", "mxtile")).expanduser()
 
 
 @cache
@@ -42,14 +42,14 @@ def _checksum(key: str, code: bytes) -> bytes:
 def load(key: str) -> bytes | None:
     try:
         entry = (directory() / key).read_bytes()
-    except OSError:
+    except (OSError, RuntimeError):
         return None
     code = entry[_CHECKSUM:]
     return code if entry[:_CHECKSUM] == _checksum(key, code) else None
 
 
 def store(key: str, code: bytes) -> None:
-    with suppress(OSError):
+    with suppress(OSError, RuntimeError):
         folder = directory()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as private:

@@ -32,7 +32,7 @@ def finish(
 
 
 def finish_rows(isa: Isa, epilogue: Epilogue, rows: Value, columns: Value, sums: Rows[Value], out: Rows[Value]) -> None:
-    """The epilogue alone, as a conversion of whole rows. Their `scales` are the column factors, their `zeros` the bias."""
+    """The epilogue alone, converting whole rows. Their `scales` are the column factors, their `zeros` the bias."""
     totals, factors = sums.codes + sums.row * sums.stride, sums.factors + sums.row * 4
     tile = Accumulators(totals, sums.stride, columns, columns, factors, sums.scales, sums.zeros)
     finish(isa, epilogue, rows, columns, tile, at(out.codes) + out.row * out.stride, out.stride)

@@ -87,7 +87,7 @@ class Pairing:
 
     @cached_property
     def nests(self) -> bool:
-        """Whether sums wait for the end of a record to meet its scale. Only narrow weight scales cannot overflow them."""
+        """Whether sums meet a record's scale only at its end. Weight scales must be narrow, or they could overflow."""
         return self.a_rescaled and isinstance(self.b.scale, Minifloat) and self.step() < self.a_step
 
     def step(self, folded: bool = False) -> int:
