@@ -1,0 +1,94 @@
+"""A process group's collectives, and what all the layers that use one group share."""
+
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+# Loading and compiling take some ranks much longer than others, so waits for those ignore the group's timeout.
+PATIENCE = timedelta(minutes=30)
+INLINE_BYTES = 128 << 10  # the most that a rank sends, padding included, to save a collective
+
+
+class Transfer(NamedTuple):
+    work: "dist.Work"
+    received: torch.Tensor
+
+    def wait(self) -> torch.Tensor:
+        self.work.wait()
+        return self.received
+
+
+class Channel:
+    def __init__(self, group: "dist.ProcessGroup") -> None:
+        self._group = weakref.proxy(group)
+        self.rank, self.ranks = group.rank(), group.size()
+        self.layers = 0  # that have been made on it
+        self._needs: deque[int] = deque([0], maxlen=8)
+        self._failure: str | None = None
+
+    @property
+    def room(self) -> int:
+        """Bytes for tokens in the first message to each rank: enough for the latest small batches."""
+        return max(self._needs)
+
+    def expect(self, need: int) -> None:
+        """Every rank must pass the same figure."""
+        if 0 < need * max(self.ranks - 1, 1) <= INLINE_BYTES:
+            self._needs.append(need)
+
+    @contextmanager
+    def in_step(self) -> Iterator[None]:
+        """A rank that leaves this block early has skipped collectives, and its next would meet the wrong one."""
+        if self._failure:
+            raise RuntimeError(f"this process group is out of step after {self._failure}; make a new group")
+        try:
+            yield
+        except BaseException as error:
+            self._failure = repr(error)
+            error.add_note(f"Rank {self.rank} stopped in the middle of an expert-parallel exchange.")
+            raise
+
+    def start(
+        self, sent: torch.Tensor, sizes: list[int], received: torch.Tensor, expected: list[int], patient: bool = False
+    ) -> Transfer:
+        """An all-to-all, with sizes along the first axis."""
+        options = dist.distributed_c10d.AllToAllOptions()
+        options.asyncOp = True
+        if patient:
+            options.timeout = PATIENCE
+        return Transfer(self._group.alltoall_base(received, sent, expected, sizes, options), received)
+
+    def gather(self, value: Any, problem: Exception | None = None) -> list[Any]:
+        """Every rank's value, however late it comes. If any rank has a problem instead, all raise."""
+        found: list[Any] = [None] * self.ranks
+        kind = next((kind for kind in (TypeError, ValueError) if isinstance(problem, kind)), RuntimeError)
+        options = dist.distributed_c10d.BarrierOptions()
+        options.timeout = PATIENCE
+        with self.in_step():
+            self._group.barrier(options).wait()
+            dist.all_gather_object(found, (value, problem and (kind, str(problem))), self._group)
+        if problem:
+            raise problem
+        for rank, (_, theirs) in enumerate(found):
+            if theirs:
+                raise theirs[0](f"on rank {rank}: {theirs[1]}")
+        return [value for value, _ in found]
+
+
+_channels: "weakref.WeakKeyDictionary[dist.ProcessGroup, Channel]" = weakref.WeakKeyDictionary()
+
+
+def channel_of(group: "dist.ProcessGroup | None") -> Channel:
+    if group is None and (group := dist.group.WORLD) is None:
+        raise RuntimeError("expert parallelism needs torch.distributed.init_process_group() to be called first")
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"group must be None or a ProcessGroup that this rank belongs to, got {group!r}")
+    if group not in _channels:
+        _channels[group] = Channel(group)
+    return _channels[group]

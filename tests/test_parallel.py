@@ -1,0 +1,353 @@
+"""Each test's inner work runs on every rank of a group of real processes, which also compute the whole layer alone."""
+
+import copy
+import os
+import time
+from contextlib import contextmanager
+from datetime import timedelta
+from unittest.mock import patch
+
+import oracle
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import HANG, Ranks
+from test_moe import batch_of, weights_of
+
+import mxtile
+from mxtile.nn import Experts
+from mxtile.parallel import ExpertParallel, share
+from mxtile.parallel.channel import Channel
+from mxtile.parallel.steps import Steps
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    with Ranks(4, tmp_path_factory.mktemp("ranks")) as started:
+        yield started
+
+
+def layers(group, experts=11, hidden=200, inter=48, format="mxfp4", input_format="auto", run=None, **options):
+    """A whole layer, and this rank's part of the same one. What is drawn afterwards differs by rank."""
+    torch.manual_seed(0)
+    parts = *weights_of(experts, hidden, inter, format), torch.randn(experts, 2 * inter), torch.randn(experts, hidden)
+    run = run or share(experts, group)
+    local = Experts(*(part[run.start : run.stop] for part in parts), input_format=input_format)
+    torch.manual_seed(1 + dist.get_rank())
+    return Experts(*parts, input_format=input_format), ExpertParallel(local, group, **options)
+
+
+def batch_for(layer, tokens, top_k=3, dtype=torch.bfloat16):
+    x, ids, weights = batch_of(tokens, layer.num_experts + 2, layer.hidden_size, top_k, dtype)
+    return x, ids - 1, weights
+
+
+def assert_same(whole, sharded, *batch):
+    got = sharded(*batch)
+    torch.testing.assert_close(got, whole(*batch), rtol=0, atol=0, equal_nan=True)
+    return got
+
+
+@contextmanager
+def traffic():
+    """The bytes that each all-to-all sends and receives."""
+    start, seen = Channel.start, []
+
+    def recording(self, sent, sizes, received, *rest):
+        seen.append((sent.nbytes, received.nbytes))
+        return start(self, sent, sizes, received, *rest)
+
+    with patch.object(Channel, "start", recording):
+        yield seen
+
+
+def _any_batch(group, rank, experts, options):
+    whole, sharded = layers(group, experts, **options)
+    for tokens in ([300, 7, 150, 0], [4, 0, 0, 0], [0, 0, 0, 0], [1, 2, 1, 3], [1, 1, 1, 1], [0, 400, 1, 90]):
+        batch = batch_for(whole, tokens[rank], top_k=2 + rank)
+        assert_same(whole, sharded, *batch)
+        counts = batch[1].add(1).flatten().bincount(minlength=experts + 2)[1:-1]
+        dist.all_reduce(counts, group=group)
+        assert torch.equal(sharded.expert_counts, counts[sharded.local_range])
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4])
+@pytest.mark.parametrize(
+    ("experts", "options"),
+    [(11, {}), (4, {"waves": 8}), (35, {"waves": 3}), (11, {"waves": 2, "buffer_bytes": 150_000})],
+)
+def test_any_batch_has_the_bits_of_one_process(ranks, size, experts, options):
+    ranks.run(size, _any_batch, experts, options)
+
+
+def _formats(group, rank, backend, format, input_format, dtype, hidden):
+    with patch.dict(os.environ, MXTILE_BACKEND=backend):
+        whole, sharded = layers(group, 5, hidden, format=format, input_format=input_format, waves=2)
+        for tokens in (150, 1, 1):
+            assert assert_same(whole, sharded, *batch_for(whole, tokens, 6, dtype)).any()
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("cpu", "mxfp4", "mxfp8", torch.bfloat16, 200),
+        ("cpu", "mxfp4", "mxfp4", torch.float16, 75),
+        ("cpu", "nvfp4", "nvfp4", torch.float32, 200),
+        ("cpu", "fp8_block", "fp8_block", torch.bfloat16, 200),
+        ("cpu", "bf16", None, torch.bfloat16, 75),
+        ("cpu", "bf16", "bf16", torch.float32, 200),
+        ("reference", "mxfp4", "int8", torch.bfloat16, 200),
+    ],
+    ids=str,
+)
+def test_tokens_travel_in_any_format(ranks, case):
+    ranks.run(2, _formats, *case)
+
+
+def _against_float64(group, rank, return_format):
+    whole, sharded = layers(group, input_format=None, return_format=return_format, waves=2)
+    x, ids, weights = batch_for(whole, 200, dtype=torch.float32)
+    operands, want = (whole.gate_up, whole.down, (whole.gate_up_bias, whole.down_bias)), 0
+    for slot in range(3):
+        routes = oracle.moe(x, ids[:, slot, None], torch.ones(200, 1), *operands)
+        want = want + oracle.as_input(routes.float(), return_format) * weights[:, slot, None]
+    errors = (sharded(x, ids, weights) - want).norm(dim=1) / want.norm(dim=1).clamp_min(1e-30)
+    # A value on the edge between two codes may go either way.
+    assert errors.median() < 1e-6 and errors.max() < (0.03 if return_format else 1e-5)
+
+
+@pytest.mark.parametrize("return_format", [None, "mxfp8"])
+def test_against_float64(ranks, return_format):
+    ranks.run(3, _against_float64, return_format)
+
+
+def _odd_inputs(group, rank):
+    whole, sharded = layers(group, run=[range(9), range(9, 11)][rank])
+    x, ids, weights = batch_for(whole, 40)
+    assert_same(whole, sharded, x, ids % 9, weights)  # rank 1 receives nothing
+    assert bool(sharded.expert_counts.any()) == (rank == 0)
+    assert_same(whole, sharded, x.mT.contiguous().mT, ids.mT.contiguous().mT.int(), weights.half())
+    assert_same(whole, sharded, x[::2], ids[::2].to(torch.int8), weights[::2].bfloat16())
+    assert not assert_same(whole, sharded, x, ids[:, :0], weights[:, :0]).any()
+    assert not assert_same(whole, sharded, x, ids * 0 - 1, weights * torch.nan).any()
+    x[3, 5], ids[3] = torch.nan, 10
+    assert assert_same(whole, sharded, x, ids, weights).isnan().any(1).nonzero().tolist() == [[3]]
+    with torch.inference_mode():
+        assert_same(whole, sharded, x.float(), ids, weights)
+
+
+def test_odd_inputs_and_unequal_runs(ranks):
+    ranks.run(2, _odd_inputs)
+
+
+def _wide(group, rank):
+    whole, sharded = layers(group, 2, 2880)
+    return assert_same(whole, sharded, *batch_for(whole, 3)).shape
+
+
+def test_a_padded_width_does_not_leak(ranks):
+    assert ranks.run(2, _wide) == [(3, 2880)] * 2
+
+
+def _skewed(group, rank):
+    whole, sharded = layers(group, 8, buffer_bytes=500_000)
+    x, ids, weights = batch_for(whole, 2304, 1)
+    with traffic() as seen:
+        assert_same(whole, sharded, x, ids * 0, weights)
+    assert max(map(max, seen)) <= 500_000
+    return sharded.expert_counts.tolist()
+
+
+def test_skewed_routing_drops_nothing_and_fits_the_buffer(ranks):
+    assert ranks.run(4, _skewed) == [[9216, 0], [0, 0], [0, 0], [0, 0]]
+
+
+def _bytes_sent(group, rank):
+    whole, sharded = layers(group, 16, 256, input_format="mxfp8", waves=4)
+    x, _, weights = batch_for(whole, 1000, 4)
+    ids = torch.tensor([0, 3, 5, 7]).expand(1000, 4) + 8 * (1 - rank)  # one expert of each wave
+    sharded(x, ids, weights)
+    with traffic() as seen:
+        sharded(x, ids, weights)
+    tokens, outputs = (sum(sent for sent, _ in part) for part in (seen[1:5], seen[5:]))
+    assert len(seen) == 9 and outputs == 4000 * 256 * 2
+    assert 1000 * (256 + 8) < tokens <= 1000 * (256 + 16 + 4 * 8)
+
+
+def test_a_token_goes_to_a_rank_once_and_quantized(ranks):
+    ranks.run(2, _bytes_sent)
+
+
+def _collectives(group, rank):
+    whole, sharded = layers(group)
+    counts = []
+    for tokens in (2, 2, 500, 1):
+        with traffic() as seen:
+            assert_same(whole, sharded, *batch_for(whole, tokens))
+        counts.append(len(seen))
+    return counts[1:]
+
+
+def test_a_small_batch_takes_one_round_trip(ranks):
+    assert ranks.run(3, _collectives) == [[2, 3, 2]] * 3
+
+
+def _overlap(group, rank):
+    """Rank 1 computes nothing until rank 0 has computed everything."""
+    whole, sharded = layers(group, 16, waves=4)
+    batch, store, compute, calls = batch_for(whole, 600), group.get_group_store(), Steps.compute, []
+    sharded(*batch)
+
+    def in_turn(self, *arguments):
+        calls.append(None)
+        if rank:
+            store.wait(["computed"], timedelta(seconds=HANG))
+        elif len(calls) == 4:
+            store.set("computed", "")
+        return compute(self, *arguments)
+
+    with patch.object(Steps, "compute", in_turn):
+        assert_same(whole, sharded, *batch)
+
+
+def test_arithmetic_never_waits_for_outputs_to_travel(ranks):
+    ranks.run(2, _overlap)
+
+
+def _bad_input(group, rank):
+    whole, sharded = layers(group)
+    x, ids, weights = good = batch_for(whole, 5)
+    for bad, kind, message in [
+        ((x[:, 1:], ids, weights), ValueError, r"x must have shape \[tokens, 200\]"),
+        ((x, ids * 0 + 12, weights), ValueError, r"from 0 to 10.*ids\[0, 0\] = 12"),
+        ((x, ids * 0 - 2, weights), ValueError, r"ids\[0, 0\] = -2"),
+        ((x, ids[1:], weights[1:]), ValueError, "ids must have shape"),
+        ((x, ids, weights[:, 1:]), ValueError, "weights must have the shape of ids"),
+        ((x, ids.float(), weights), TypeError, "ids's dtype"),
+        ((None, ids, weights), TypeError, "x must be a torch.Tensor"),
+        ((x.to("meta"), ids, weights), ValueError, "x must be on device cpu"),
+        ((x.float(), ids, weights), ValueError, "x's dtype: rank 0 has torch.bfloat16, rank 1 has torch.float32"),
+    ]:
+        with pytest.raises(kind, match=message) as caught:
+            sharded(*(bad if rank == 1 else good))
+        assert rank == 1 or "rank 1" in str(caught.value)
+        assert_same(whole, sharded, *good)
+
+
+def test_bad_input_on_one_rank_raises_on_all_and_leaves_them_in_step(ranks):
+    ranks.run(3, _bad_input)
+
+
+def _disagreeing(group, rank):
+    for odd, message in [
+        ({"hidden": 64}, "the hidden size: rank 0 has 200, rank 1 has 64"),
+        ({"format": "mxfp4_e1m2"}, "the weights' formats"),
+        ({"input_format": "mxfp8"}, "input_format"),
+        ({"return_format": "mxfp8"}, "return_format"),
+        ({"waves": 2}, "waves: rank 0 has None"),
+        ({"waves": 9}, "waves must be None or an integer from 1 to 8"),
+        ({"buffer_bytes": 0}, "buffer_bytes must be a positive integer"),
+        ({"return_format": "fp9"}, "return_format must be one of"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            layers(group, **(odd if rank else {}))
+    (whole, first), (_, second) = layers(group), layers(group)
+    with pytest.raises(TypeError, match=r"local_experts must be mxtile\.nn\.Experts"):
+        ExpertParallel(None if rank else first.local_experts, group)
+    batch = batch_for(whole, 4)
+    first(*batch), second(*batch)
+    with pytest.raises(ValueError, match="which layer they call"):
+        (first, second)[rank](*batch)
+    first.local_experts.input_format = ("auto", "mxfp8")[rank]
+    with pytest.raises(ValueError, match="input_format"):
+        first(*batch)
+    first.local_experts.input_format = whole.input_format = "mxfp8"
+    assert_same(whole, first, *batch)
+
+
+def test_ranks_must_agree(ranks):
+    ranks.run(2, _disagreeing)
+
+
+def _as_a_module(group, rank):
+    whole, sharded = layers(group)
+    x, ids, weights = batch = batch_for(whole, 6)
+    before = assert_same(whole, sharded, *batch)
+    assert_same(whole, copy.deepcopy(sharded), *batch)
+    for layer in (whole, sharded):
+        layer.load_state_dict({name: t.flip(1) for name, t in layer.state_dict().items() if "bias" in name}, False)
+        layer.bfloat16()
+    assert not torch.equal(assert_same(whole, sharded, *batch), before)
+    with pytest.raises(NotImplementedError, match="no gradients"):
+        sharded(x, ids, weights.requires_grad_()).sum().backward()
+
+
+def test_copies_follows_its_weights_and_refuses_gradients(ranks):
+    ranks.run(4, _as_a_module)
+
+
+def _compiled(group, rank):
+    whole, sharded = layers(group)
+    assert_same(whole, torch.compile(sharded, backend="eager"), *batch_for(whole, 6))
+
+
+def test_runs_inside_a_compiled_model(ranks):
+    ranks.run(2, _compiled)
+
+
+def _shares(group, rank):
+    with pytest.raises(ValueError, match="at least 3"):
+        share(2, group)
+    return share(8, group)
+
+
+def test_shares(ranks):
+    assert ranks.run(3, _shares) == [range(3), range(3, 6), range(6, 8)]
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        mxtile.parallel.share(8)
+
+
+def _slow_to_compile(group, rank):
+    group = dist.new_group()
+    build = Steps.__init__
+
+    def slowly(*arguments):
+        time.sleep(10 * (rank == 1))
+        build(*arguments)
+
+    whole, sharded = layers(group)
+    group.set_timeout(timedelta(seconds=5))
+    with patch.object(Steps, "__init__", slowly):
+        assert_same(whole, sharded, *batch_for(whole, 4))
+
+
+def test_slow_compiling_does_not_trip_the_timeout(ranks):
+    ranks.run(4, _slow_to_compile)
+
+
+def _failing(group, rank, exits):
+    group = dist.new_group()
+    whole, sharded = layers(group, waves=4)
+    batch = batch_for(whole, 400)
+    sharded(*batch)
+    group.set_timeout(timedelta(seconds=5))
+
+    def fail(*_):
+        if exits:
+            os._exit(1)
+        raise MemoryError
+
+    start = time.monotonic()
+    with patch.object(Steps, "compute", fail if rank == 1 else Steps.compute):
+        with pytest.raises(MemoryError if rank == 1 else RuntimeError):
+            sharded(*batch)
+    with pytest.raises(RuntimeError, match="out of step"):
+        sharded(*batch)
+    return time.monotonic() - start
+
+
+def test_survivors_raise_when_a_rank_fails_between_dispatch_and_combine(tmp_path):
+    with Ranks(3, tmp_path) as ranks:
+        assert max(ranks.run(3, _failing, False)) < 30
+        first, dead, last = ranks.start(3, _failing, True)
+        assert dead.exception(HANG) and max(first.result(HANG), last.result(HANG)) < 30
