@@ -135,12 +135,12 @@ def moe_scratch(base: int, layer: Layer, threads: int, tokens: int, top_k: int) 
     positions = base + HEADER + 8 * experts
     runs = positions + 16 * routes
     counters = runs + 128 * experts
-    x = counters + 64 * (experts + routes // layer.first.tile_m)
-    h = x + tokens * layer.x_bytes
-    floats = h + routes * layer.h_bytes
-    y = floats + routes * layer.float_bytes
-    own = y + routes * layer.y_bytes
-    end = own + threads * layer.thread_bytes
+    own = counters + 64 * (experts + routes // layer.first.tile_m)
+    y = own + threads * layer.thread_bytes
+    floats = y + routes * layer.y_bytes
+    h = floats + routes * layer.float_bytes
+    x = h + routes * layer.h_bytes
+    end = x + tokens * layer.x_bytes
     return MoeScratch(base + HEADER, positions, positions + 8 * routes, runs, counters, x, h, floats, y, own, end)
 
 

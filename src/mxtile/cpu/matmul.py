@@ -91,12 +91,13 @@ class PreparedProduct:
         spare = round_up(SPARE + max(map(spare_bytes, (widest, TILE))), 64)
         thread_bytes = round_up(spare + own * tallest * row_bytes, 4096)
         counters, partial_bytes = t.workers + held, tallest * TOTALS_STRIDE
-        staged, partials, floats, spaces, end = accumulate((
+        # Staged rows go last: hardware prefetchers stride past them, and would steal lines that a thread is writing.
+        spaces, partials, floats, staged, end = accumulate((
             HEADER + 64 * counters,
-            0 if own else m * row_bytes,
+            threads * thread_bytes,
             held * t.parts_k * partial_bytes,
             self.output.whole_rows * rows * 4 * round_up(t.n, 16),
-            threads * thread_bytes,
+            0 if own else m * row_bytes,
         ))  # fmt: skip
         totals = INT32 if pairing.exact else FP32
         add = kernel(finish, self.isa, Epilogue(totals, totals, accumulate=True)) if held else 0

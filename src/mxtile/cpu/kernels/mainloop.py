@@ -40,11 +40,11 @@ def multiply(
     vectors = min(isa.vectors, width // isa.lanes)
     tile_rows, passes = min(8, isa.tile_rows(pairing.core) * isa.vectors // vectors), width // (vectors * isa.lanes)
     kernel = Microkernel(isa, pairing, pairing.step(folded), vectors, table, totals, panel.columns)
-    packed = Packed(isa, pairing, folded, panel)
     # Lines of weights for each value of K that a pass covers.
     lines = sum(pairing.b.planes(4096)) / 4096 / LINE * vectors * isa.lanes / STRIP
 
     def few() -> None:
+        packed = Packed(isa, pairing, folded, panel, 2)  # short passes prefetch at a steadier pace
         each = ceil(lines * packed.unroll)
         prefetcher = Prefetcher(ahead, (stop - start) // packed.unroll * passes * each)
         for count in range(1, isa.few_rows + 1):
@@ -52,6 +52,7 @@ def multiply(
                 kernel.run(packed, index(0), count, start, stop, partial(prefetcher.advance, each))
 
     def many() -> None:
+        packed = Packed(isa, pairing, folded, panel, 4)
         # Even when only one tile follows the first, between them they cover the next panel.
         unroll, tiles = Decoded(isa, pairing, folded, buffer, start).unroll, (rows - isa.few_rows - 1) // tile_rows + 1
         opening, sweeping = int(lines * packed.unroll * 0.75) + 1, min(int(lines * unroll * 0.25) + 1, 8)

@@ -63,11 +63,16 @@ class Microkernel:
         self, weights: Weights, first: Value, rows: int, start: Value, stop: Value, prefetch: Callable[[], None]
     ) -> None:
         isa, offsets, nests = self.isa, range(0, self.vectors * self.isa.lanes, self.isa.lanes), self.pairing.nests
-        inputs = [(self.table + (first + r) * 8).follow() + ROW_HEADER for r in range(rows)]
+        inputs = [self._row(first + r) for r in range(rows)]
+        # Decoded weights come from the first cache, which leaves time to fetch the next tile's inputs into it.
+        later = [self._row(first + rows + r) for r in range(rows)] if weights.cached else []
         zeros = (I32 if self.pairing.exact else F32)(0, isa.lanes)
-        in_registers = (2 * rows + weights.registers) * self.vectors + 2 <= isa.registers and not nests
+        in_registers = (2 * rows + (1 if weights.cached else 4)) * self.vectors + 2 <= isa.registers and not nests
 
         def add_step(totals: Sequence[Variable | _InMemory], column: Value, number: Value) -> None:
+            for row in later:
+                for line in range(0, self.step * self.pairing.value_bytes, LINE):
+                    (row + self._position(number) + line).prefetch()
             steps = [weights.step(number, column + c) for c in offsets]
             length = minimum(stop - number * self.step, self.step) if self.step > weights.unroll else index(self.step)
             sums = self._sums(inputs, steps, number, length, weights.unroll, prefetch)
@@ -95,6 +100,14 @@ class Microkernel:
                 for home, total in zip(homes, totals):
                     home.value = total.value
 
+    def _row(self, index: Value) -> Pointer:
+        return (self.table + index * 8).follow() + ROW_HEADER
+
+    def _position(self, number: Value) -> Value:
+        """Of a step's values in a staged row."""
+        record, part = self._record(number)
+        return record + part * self.step * self.pairing.value_bytes
+
     def _record(self, number: Value) -> tuple[Value, Value]:
         """Where a step's record starts in a staged row, and which of the record's steps it is."""
         per_record = self.pairing.a_step // self.step
@@ -114,7 +127,7 @@ class Microkernel:
         sums = [[Variable(self._initial(row + record, part, offset)) for offset in offsets] for row in inputs]
         for within in loop(0, length, unroll, never_empty=True):
             prefetch()
-            position = record + (part * self.step + within) * pairing.value_bytes
+            position = self._position(number) + within * pairing.value_bytes
             for j, words in enumerate(zip(*(step.words(within, unroll) for step in steps))):
                 for row, row_sums in zip(inputs, sums):
                     x = (row + position + 4 * j).load(U32).splat(isa.lanes)

@@ -30,7 +30,7 @@ class Step(Protocol):
 
 class Weights(Protocol):
     unroll: int  # values of K in one pass of the innermost loop
-    registers: int  # that supplying the words takes, for each register of columns
+    cached: bool  # whether the words are ready in the first cache, so that supplying them takes few registers
 
     def step(self, number: Value, column: Value) -> Step: ...
 
@@ -43,10 +43,12 @@ def largest_exponent(exponents: Value) -> Value:
 
 
 class Packed:
-    def __init__(self, isa: Isa, pairing: Pairing, folded: bool, panel: Panel[Value]) -> None:
+    cached = False
+
+    def __init__(self, isa: Isa, pairing: Pairing, folded: bool, panel: Panel[Value], lines: int) -> None:
+        """The innermost loop takes up to this many lines of each strip."""
         self.isa, self.pairing, self.folded, self.panel = isa, pairing, folded, panel
-        self.unroll = min(pairing.step(folded), K_ALIGN, 128 // pairing.b.element.bits)
-        self.registers = 4
+        self.unroll = min(pairing.step(folded), K_ALIGN, 32 * lines // pairing.b.element.bits)
 
     def step(self, number: Value, column: Value) -> Step:
         return _PackedStep(self, number * self.pairing.step(self.folded), column)
@@ -115,11 +117,13 @@ class _PackedStep:
 class Decoded:
     """A buffer of rows of PANEL words. Each step has its scales, its offsets, then its weights."""
 
+    cached = True
+
     def __init__(self, isa: Isa, pairing: Pairing, folded: bool, buffer: Pointer, start: Value) -> None:
         self.isa, self.pairing, self.buffer, self.start = isa, pairing, buffer, start
         self.size = pairing.step(folded)
         self.unroll = min(self.size, 8 * pairing.core.depth)
-        self.registers, self.header = 1, pairing.b_rescaled + pairing.b_offsets
+        self.header = pairing.b_rescaled + pairing.b_offsets
 
     def step(self, number: Value, column: Value) -> "_DecodedStep":
         rows = (number - self.start // self.size) * (self.header + self.size // self.pairing.core.depth)
@@ -152,8 +156,10 @@ class _DecodedStep:
 class Keeping:
     """Packed weights that leave all they yield in a buffer."""
 
+    cached = False
+
     def __init__(self, packed: Packed, decoded: Decoded) -> None:
-        self.packed, self.decoded, self.unroll, self.registers = packed, decoded, packed.unroll, packed.registers
+        self.packed, self.decoded, self.unroll = packed, decoded, packed.unroll
 
     def step(self, number: Value, column: Value) -> Step:
         return _KeepingStep(self.packed.step(number, column), self.decoded.step(number, column))
