@@ -1,9 +1,9 @@
 """Quantized matrix products and fused Mixture-of-Experts layers for PyTorch."""
 
-from mxtile import nn, parallel, schedule
+from mxtile import exchange, nn, parallel, schedule
 from mxtile.epilogue import GeGLU, ReLU2, SwiGLU
 from mxtile.formats import FORMATS, Format, get_format
-from mxtile.models import from_pretrained
+from mxtile.models import from_pretrained, quantize_model
 from mxtile.ops.conversion import quantize
 from mxtile.ops.grouped import dequant_swiglu, grouped_matmul
 from mxtile.ops.linear import linear
@@ -20,6 +20,7 @@ __all__ = [
     "ReLU2",
     "SwiGLU",
     "dequant_swiglu",
+    "exchange",
     "from_pretrained",
     "get_format",
     "grouped_matmul",
@@ -29,6 +30,7 @@ __all__ = [
     "nn",
     "parallel",
     "quantize",
+    "quantize_model",
     "route",
     "schedule",
 ]

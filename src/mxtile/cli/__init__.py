@@ -5,9 +5,11 @@ import sys
 import typer
 
 from mxtile.cli.bench import bench
+from mxtile.cli.compare import compare
 from mxtile.cli.demo import demo
 from mxtile.cli.info import info
 from mxtile.cli.plan import plan
+from mxtile.cli.quantize import quantize
 from mxtile.cli.run import run
 
 app = typer.Typer(
@@ -16,7 +18,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for _command in (demo, run, plan, bench, info):
+for _command in (demo, run, quantize, compare, plan, bench, info):
     app.command()(_command)
 
 

@@ -1,11 +1,22 @@
+import re
+from collections import defaultdict
+from collections.abc import Sequence
 from importlib.metadata import version
+from math import prod
+from typing import Annotated, Any
 
 import torch
+import typer
+from rich.table import Table
 
-from mxtile.cli.console import facts, out
+from mxtile.cli import options
+from mxtile.cli.console import facts, out, size
 from mxtile.cpu import isa, machine, team
 from mxtile.cpu.jit import cache
+from mxtile.models.recipe import Recipe
 from mxtile.ops import backends
+
+_OVERHEAD = 10**9  # PyTorch, the compiler, scratch, and a layer on its way from the disk
 
 
 def describe() -> dict[str, object]:
@@ -22,6 +33,52 @@ def describe() -> dict[str, object]:
     }
 
 
-def info() -> None:
-    """Show the instruction set, threads and back ends in use."""
-    out.print(facts(describe() | {"kernel cache": cache.directory()}))
+def _layers(rows: Sequence[Any], every: bool) -> Table:
+    """Matrices that differ only in the numbers in their names share a line."""
+    groups: dict[Any, list[Any]] = defaultdict(list)
+    for row in rows:
+        if every or len(row.shape) > 1:
+            name = row.name if every else re.sub(r"\.\d+\.", ".*.", row.name)
+            groups[name.removesuffix(".weight"), row.shape, row.format, row.kernel].append(row)
+    table = Table(box=None, pad_edge=False)
+    for title in ("layer", "count", "shape", "format", "size", "kernel"):
+        table.add_column(title, justify="right" if title in ("count", "size") else "left", overflow="fold")
+    for (name, shape, format, kernel), members in groups.items():
+        total = size(sum(row.nbytes for row in members))
+        table.add_row(name, str(len(members)), "×".join(map(str, shape)), format, total, kernel)
+    return table
+
+
+def info(
+    model: Annotated[str | None, typer.Argument(help="A folder, or a name on the Hugging Face Hub.")] = None,
+    quantize: options.Quantize = None,
+    dense: options.Dense = None,
+    input_format: options.Inputs = "auto",
+    dtype: options.Dtype = "auto",
+    every: Annotated[bool, typer.Option("--all", help="A line for every tensor.")] = False,
+    trust_remote_code: options.Trust = False,
+) -> None:
+    """Show the instruction set, threads and back ends in use; or a model's layers, without loading its weights."""
+    if model is None:
+        out.print(facts(describe() | {"kernel cache": cache.directory()}))
+        return
+    quantize, dense, inputs = map(options.unless_none, (quantize, dense, input_format))
+    recipe = Recipe.checked(quantize, dense, input_format=inputs)
+    with options.quietly():
+        from mxtile.models.summary import summarize
+
+        summary = summarize(model, recipe, {"dtype": dtype, "trust_remote_code": trust_remote_code})
+    table = _layers(summary.rows, every)
+    if not out.is_terminal:  # a file or a pipe takes each line whole
+        table.width = out.measure(table, options=out.options.update_width(1000)).maximum
+    out.print(table, crop=False)
+    memory = sum(row.nbytes for row in summary.rows)
+    totals = {
+        "model": summary.family,
+        "instruction set": isa.current().name,
+        "scheme": summary.scheme or "float",
+        "parameters": f"{sum(prod(row.shape) for row in summary.rows):,}",
+        "on disk": size(summary.disk_bytes),
+        "in memory": f"{size(memory)} of weights; allow {size(memory + _OVERHEAD)}, and more for long contexts",
+    }
+    out.print("", facts(totals))

@@ -1,36 +1,13 @@
-import logging
 import sys
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from typing import Annotated, Any
 
 import torch
 import typer
-from rich.progress import track
 
 import mxtile
+from mxtile.cli import options
 from mxtile.cli.console import err
-from mxtile.models import require_transformers
-
-
-@contextmanager
-def _quiet_loading() -> Iterator[None]:
-    """Progress goes to Rich, and other libraries' warnings nowhere."""
-    logging.disable(logging.WARNING)
-    try:
-        require_transformers()
-        from transformers.utils.logging import set_tqdm_hook
-
-        def bar(factory: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            if not args or not isinstance(args[0], Iterable):
-                return factory(*args, **kwargs)
-            return track(args[0], kwargs.get("desc", ""), console=err, transient=True, disable=not err.is_terminal)
-
-        set_tqdm_hook(bar)
-        yield
-    finally:
-        logging.disable(logging.NOTSET)
 
 
 def _streamer(tokenizer: Any, times: list[float]) -> Any:
@@ -45,28 +22,37 @@ def _streamer(tokenizer: Any, times: list[float]) -> Any:
             sys.stdout.write(text + "\n" * stream_end)
             sys.stdout.flush()
 
-    return Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    return Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
 
 def run(
-    model: Annotated[str, typer.Argument(help="A folder, or a name on the Hugging Face Hub.")],
+    model: options.Model,
     prompt: str,
-    quantize: Annotated[str | None, typer.Option(help="Quantize the experts to this format as they load.")] = None,
-    input_format: Annotated[
-        str, typer.Option(help="What experts quantize their inputs to: a format, auto or none.")
-    ] = "auto",
+    quantize: options.Quantize = None,
+    dense: options.Dense = None,
+    rule: options.Rule = "floor",
+    input_format: options.Inputs = "auto",
+    dtype: options.Dtype = "auto",
     max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to generate.")] = 256,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
     chat: Annotated[bool, typer.Option(help="Wrap the prompt in the model's chat template, if it has one.")] = True,
+    trust_remote_code: options.Trust = False,
 ) -> None:
     """Stream a MoE model's answer to a prompt."""
     if not prompt:
         raise ValueError("the prompt is empty")
-    with _quiet_loading():
-        loaded = mxtile.from_pretrained(model, quantize, None if input_format == "none" else input_format)
-        from transformers import AutoTokenizer
+    quantize, dense, inputs_as = map(options.unless_none, (quantize, dense, input_format))
+    with options.quietly():
+        from mxtile.models.configs import read_tokenizer
 
-        tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+        settings: dict[str, Any] = {
+            "dense": dense,
+            "rule": rule,
+            "dtype": dtype,
+            "trust_remote_code": trust_remote_code,
+        }
+        loaded = mxtile.from_pretrained(model, quantize, inputs_as, **settings)
+        tokenizer = read_tokenizer(model, trust_remote_code)
     if chat and tokenizer.chat_template:
         inputs = tokenizer.apply_chat_template(
             [{"role": "user", "content": prompt}], add_generation_prompt=True, return_tensors="pt"

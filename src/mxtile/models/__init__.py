@@ -1,29 +1,58 @@
-"""Models from transformers, with their experts on mxtile's layers."""
+"""Models from transformers, with their experts and dense layers on mxtile's kernels.
+
+transformers is optional, so the modules here import it and this one imports them when called.
+"""
 
 import os
 from importlib.util import find_spec
 from typing import Any
 
+import torch
+
 from mxtile.formats import Format
+from mxtile.models.recipe import Recipe
 from mxtile.ops.moe import InputFormats
 
 
 def require_transformers() -> None:
     if not find_spec("transformers"):
-        raise ImportError("loading a model needs transformers: install mxtile with its transformers extra")
+        raise ImportError("models need transformers: install mxtile with its transformers extra")
 
 
 def from_pretrained(
     name_or_path: str | os.PathLike[str],
     quantize: str | Format | None = None,
     input_format: InputFormats = "auto",
+    *,
+    dense: str | Format | None = None,
+    rule: str = "floor",
+    experts_device: torch.device | str | None = None,
     **transformers_kwargs: Any,
 ) -> Any:
-    """An ordinary transformers language model whose routed experts are `mxtile.nn.Experts`.
+    """An ordinary transformers model whose experts and quantized dense layers stay packed.
 
-    `quantize` names a format for a float checkpoint's experts, each of which is quantized as it is read.
+    `quantize` names a format for a float checkpoint's experts, and `dense` one for the dense layers and output head
+    that are not quantized yet. Each is quantized as it is read; `rule` picks MX scales. `experts_device` keeps the
+    experts on one device, wherever the rest of the model is or goes.
     """
     require_transformers()
     from mxtile.models.loading import load
 
-    return load(name_or_path, quantize, input_format, transformers_kwargs)
+    recipe = Recipe.checked(quantize, dense, rule, input_format, experts_device)
+    return load(os.fspath(name_or_path), recipe, transformers_kwargs)
+
+
+def quantize_model(
+    model: Any,
+    quantize: str | Format | None = "mxfp4",
+    input_format: InputFormats = "auto",
+    *,
+    dense: str | Format | None = None,
+    rule: str = "floor",
+    experts_device: torch.device | str | None = None,
+) -> Any:
+    """Quantize a transformers model in place, and return it. The arguments are those of `from_pretrained`."""
+    require_transformers()
+    from mxtile.models.replacing import quantize_in_place
+
+    return quantize_in_place(model, Recipe.checked(quantize, dense, rule, input_format, experts_device))

@@ -1,0 +1,48 @@
+"""What the commands for models have in common."""
+
+import logging
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+from rich.progress import track
+
+from mxtile.cli.console import err
+from mxtile.models import require_transformers
+
+Model = Annotated[str, typer.Argument(help="A folder, or a name on the Hugging Face Hub.", show_default=False)]
+Quantize = Annotated[str | None, typer.Option(help="Quantize float experts to this format.")]
+Dense = Annotated[str | None, typer.Option(help="Quantize float dense layers and the output head to this format.")]
+Rule = Annotated[str, typer.Option(help="How MX scales are picked: floor, ceil or mse.")]
+Inputs = Annotated[str, typer.Option(help="What products quantize their inputs to: a format, auto or none.")]
+Dtype = Annotated[str, typer.Option(help="Of activations and float weights: bfloat16, float16, float32 or auto.")]
+Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Run Python code that comes with the model.")]
+
+
+def unless_none(name: str | None) -> str | None:
+    return None if name == "none" else name
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """The progress of transformers goes to Rich, and its warnings nowhere."""
+    require_transformers()
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            from transformers.utils.logging import set_tqdm_hook
+
+            def bar(factory: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+                if not args or not isinstance(args[0], Iterable):
+                    return factory(*args, **kwargs)
+                return track(args[0], kwargs.get("desc", ""), console=err, transient=True, disable=not err.is_terminal)
+
+            previous = set_tqdm_hook(bar)
+            try:
+                yield
+            finally:
+                set_tqdm_hook(previous)
+    finally:
+        logging.disable(logging.NOTSET)

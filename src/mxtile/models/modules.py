@@ -1,0 +1,71 @@
+"""mxtile's layers as parts of a transformers model."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import torch
+
+from mxtile.formats import Format
+from mxtile.models.layers import Layer
+from mxtile.models.recipe import Recipe
+from mxtile.nn import Experts, Linear
+from mxtile.ops.operands import Operand
+from mxtile.tensor import QuantizedTensor
+
+Tensors = Mapping[str, Operand]  # by the family's names for them
+Formats = Mapping[str, Format]  # of the quantized ones, as a checkpoint has them: gate and up apart
+
+
+class ModelExperts(Experts):
+    """Takes its arguments by the family's names, and from any device."""
+
+    def __init__(self, layer: Layer, tensors: Tensors, formats: Formats, recipe: Recipe) -> None:
+        assert layer.activation
+        gate_up, down = (tensors[name] for name in layer.matrices)
+        biases: list[Any] = [tensors.get(f"{name}_bias") for name in layer.matrices]
+        super().__init__(gate_up, down, *biases, activation=layer.activation, input_format=recipe.input_format)  # type: ignore[misc]
+        self.layer, self.formats, self.pinned = layer, formats, recipe.experts_device is not None
+
+    def forward(self, *args: torch.Tensor, **kwargs: torch.Tensor) -> torch.Tensor:
+        x, ids, weights = (*args, *(kwargs[name] for name in self.layer.arguments[len(args) :])) if kwargs else args
+        if x.device == (device := self.down.device):
+            return super().forward(x, ids, weights)
+        return super().forward(x.to(device), ids.to(device), weights.to(device)).to(x.device)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        return self if self.pinned else super()._apply(fn, recurse)
+
+    def tensors(self) -> Tensors:
+        names = *self.layer.matrices, *(f"{name}_bias" for name in self.layer.matrices)
+        values = self.gate_up, self.down, self.gate_up_bias, self.down_bias
+        return {name: value for name, value in zip(names, values) if value is not None}
+
+
+class ModelLinear(torch.nn.Linear, Linear):
+    """It is a `torch.nn.Linear` in name only, so that PEFT will put adapters on it."""
+
+    weight: Any
+    bias: Any
+    forward, extra_repr = Linear.forward, Linear.extra_repr  # type: ignore[assignment]
+
+    def __init__(self, layer: Layer, tensors: Tensors, formats: Formats, recipe: Recipe) -> None:
+        Linear.__init__(self, tensors["weight"], tensors.get("bias"), recipe.dense_input_format)  # type: ignore[arg-type]
+        self.layer, self.formats = layer, formats
+
+    def _set_weight(self, name: str, weight: QuantizedTensor) -> None:
+        super()._set_weight(name, weight)
+        self.weight.dtype = torch.float32  # what PEFT makes its adapters of
+
+    def reset_parameters(self) -> None:
+        raise TypeError("packed weights are frozen")
+
+    def tensors(self) -> Tensors:
+        return {"weight": self.weight} | ({} if self.bias is None else {"bias": self.bias})
+
+
+def build(layer: Layer, tensors: Tensors, formats: Formats, recipe: Recipe, device: torch.device) -> torch.nn.Module:
+    device = (layer.activation and recipe.experts_device) or device
+    moved = {name: tensor.to(device) for name, tensor in tensors.items()}
+    module = (ModelExperts if layer.activation else ModelLinear)(layer, moved, formats, recipe)
+    module._is_hf_initialized = True
+    return module

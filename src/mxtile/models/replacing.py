@@ -1,0 +1,61 @@
+"""Putting mxtile's layers into a model that is in memory."""
+
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from mxtile.models import hooks
+from mxtile.models.contents import no_experts
+from mxtile.models.layers import Layer, dense_layers, expert_layers, quantizable
+from mxtile.models.modules import ModelExperts, build
+from mxtile.models.recipe import Recipe
+
+
+def replace(model: Any, module: Any) -> None:
+    name = module.layer.name
+    model.set_submodule(name, module.train(model.training))
+    if f"{name}.weight" in model.all_tied_weights_keys:
+        hooks.untie(model, f"{name}.weight")
+
+
+def _packed_experts(model: Any) -> list[ModelExperts]:
+    return [module for module in model.modules() if isinstance(module, ModelExperts)]
+
+
+def quantize_rest(model: Any, recipe: Recipe) -> None:
+    """Replace the experts that are still the family's own, and the float dense layers if the recipe says so."""
+    layers: list[Layer] = expert_layers(model)
+    if recipe.dense:
+        sources = model.all_tied_weights_keys.values()
+        dense = [layer for layer in dense_layers(model) if f"{layer.name}.weight" not in sources]
+        layers += quantizable(model, dense, layers + [module.layer for module in _packed_experts(model)])
+    for layer in layers:
+        if any(parameter.is_meta for parameter in model.get_submodule(layer.name).parameters()):
+            raise ValueError(f"{layer.name} has no values to quantize: it is on the meta device, or offloaded")
+    for layer in layers:
+        parameters = model.get_submodule(layer.name).state_dict()
+        tensors = {key: recipe.apply(layer, key, layer.oriented(key, t)) for key, t in parameters.items()}
+        formats = {key: format for key in layer.matrices if (format := recipe.format_for(layer, key)) and format.scale}
+        replace(model, build(layer, tensors, formats, recipe, parameters[layer.matrices[0]].device))
+
+
+def quantize_in_place(model: Any, recipe: Recipe) -> Any:
+    if not isinstance(model, PreTrainedModel):
+        raise TypeError(f"model must be a transformers model, got {type(model).__name__}")
+    quantizer = getattr(model, "hf_quantizer", None)
+    is_ours = isinstance(quantizer, hooks.Quantizer)
+    if quantizer is not None and not is_ours:
+        raise ValueError("the model was loaded quantized by transformers; load it with mxtile.from_pretrained")
+    packed = _packed_experts(model)
+    if recipe.experts:
+        for module in packed:
+            if any(weight.format.name != recipe.experts.name for weight in (module.gate_up, module.down)):
+                raise ValueError(f"{module.layer.name} is already packed as {module.down.format}; pass quantize=None")
+    if not (packed or expert_layers(model) or (recipe.dense and not recipe.experts)):
+        raise no_experts(model)
+    quantize_rest(model, recipe)
+    if is_ours:
+        hooks.attach(model, quantizer.conversions, quantizer.method)  # type: ignore[union-attr]
+    else:
+        hooks.attach(model, getattr(model, "_weight_conversions", None), None)
+    return model

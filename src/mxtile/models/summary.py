@@ -1,0 +1,72 @@
+"""What a model would be once loaded, from its checkpoint's headers alone."""
+
+from collections.abc import Mapping
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+
+from mxtile.cpu import isa
+from mxtile.cpu.kernels.pairing import pair
+from mxtile.cpu.operands import row_encoding
+from mxtile.formats.strips import STRIP, Encoding, ceil_div
+from mxtile.models.configs import Opened, open_checkpoint
+from mxtile.models.layers import Layer
+from mxtile.models.recipe import Recipe
+from mxtile.ops import backends
+from mxtile.ops.operands import InputFormat, resolve_input_format
+from mxtile.tensor import QuantizedTensor
+from mxtile.tensor.dtypes import FLOAT_FORMATS, FLOATS
+
+
+class Row(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    format: str
+    nbytes: int  # in memory
+    kernel: str
+
+
+class Summary(NamedTuple):
+    family: str
+    scheme: str | None
+    disk_bytes: int
+    rows: list[Row]
+
+
+def _kernel(w: QuantizedTensor, input_format: InputFormat, dtype: torch.dtype) -> str:
+    if (backend := backends.name_for(w.device, backends.forced())) != "cpu":
+        return backend
+    inputs = resolve_input_format(input_format, w)
+    staged = row_encoding(inputs) if inputs else Encoding(FLOATS[dtype])
+    return pair(isa.current(), staged, w.encoding, w.shape[-1]).core.name
+
+
+def _packed(opened: Opened, recipe: Recipe, layer: Layer, name: str) -> Row:
+    dtype, shape = opened.options["dtype"], layer.shapes[name]
+    format = opened.contents.formats(layer).get(name) or recipe.format_for(layer, name) or FLOAT_FORMATS[dtype]
+    nothing = torch.empty(0)
+    zero_points = nothing if name in opened.contents.asymmetric(layer) else None
+    w = QuantizedTensor(format, shape, nothing, None, zero_points, nothing if format.two_level else None)
+    size = prod(shape[:-2]) * ceil_div(shape[-2], STRIP) * sum(w.encoding.planes(shape[-1]))
+    given, is_second = recipe.input_format if layer.activation else recipe.dense_input_format, name == "down_proj"
+    kernel = _kernel(w, given[is_second] if isinstance(given, tuple) else given, torch.float32 if is_second else dtype)
+    return Row(f"{layer.name}.{name}", shape, format.name, size, kernel)
+
+
+def summarize(name: str, recipe: Recipe, options: Mapping[str, Any]) -> Summary:
+    opened = open_checkpoint(name, recipe, options, download=False)
+    model, contents = opened.skeleton, opened.contents
+    layers = {layer.name: layer for layer in contents.layers}
+    rows = []
+    for key, tensor in model.state_dict().items():
+        path, _, part = key.rpartition(".")
+        if (layer := layers.get(path)) and part in layer.matrices:
+            rows.append(_packed(opened, recipe, layer, part))
+        elif layer:
+            rows.append(Row(key, tuple(tensor.shape), "fp32", 4 * tensor.numel(), ""))
+        elif key not in model.all_tied_weights_keys:
+            format = FLOAT_FORMATS.get(tensor.dtype) or str(tensor.dtype).removeprefix("torch.")
+            rows.append(Row(key, tuple(tensor.shape), str(format), tensor.nbytes, "PyTorch"))
+    disk = sum(entry.nbytes for entry in contents.checkpoint.entries.values())
+    return Summary(type(model).__name__, contents.scheme.method if contents.scheme else None, disk, rows)
