@@ -9,7 +9,7 @@ from multiprocessing import active_children, get_context
 import torch
 import torch.distributed as dist
 
-HANG = 200  # seconds
+HANG = 120  # seconds
 _groups = {}
 
 

@@ -17,8 +17,9 @@ from test_moe import batch_of, weights_of
 import mxtile
 from mxtile.nn import Experts
 from mxtile.parallel import ExpertParallel, share
-from mxtile.parallel.channel import Channel
+from mxtile.parallel.channel import channel_of
 from mxtile.parallel.steps import Steps
+from mxtile.parallel.transfer import Transfer
 
 
 @pytest.fixture(scope="module")
@@ -51,13 +52,13 @@ def assert_same(whole, sharded, *batch):
 @contextmanager
 def traffic():
     """The bytes that each all-to-all sends and receives."""
-    start, seen = Channel.start, []
+    send, seen = Transfer.send, []
 
-    def recording(self, sent, sizes, received, *rest):
-        seen.append((sent.nbytes, received.nbytes))
-        return start(self, sent, sizes, received, *rest)
+    def recording(self, sent, *rest):
+        seen.append((sent.nbytes, self._received.nbytes))
+        return send(self, sent, *rest)
 
-    with patch.object(Channel, "start", recording):
+    with patch.object(Transfer, "send", recording):
         yield seen
 
 
@@ -78,6 +79,15 @@ def _any_batch(group, rank, experts, options):
 )
 def test_any_batch_has_the_bits_of_one_process(ranks, size, experts, options):
     ranks.run(size, _any_batch, experts, options)
+
+
+def _as_on_a_gpu(*arguments):
+    with patch("mxtile.parallel.transfer._GLOO_DEVICE", None):
+        _any_batch(*arguments)
+
+
+def test_with_the_all_to_all_that_other_devices_use(ranks):
+    ranks.run(3, _as_on_a_gpu, 11, {"waves": 4})
 
 
 def _formats(group, rank, backend, format, input_format, dtype, hidden):
@@ -152,6 +162,7 @@ def test_a_padded_width_does_not_leak(ranks):
 def _skewed(group, rank):
     whole, sharded = layers(group, 8, buffer_bytes=500_000)
     x, ids, weights = batch_for(whole, 2304, 1)
+    sharded(x[:0], ids[:0], weights[:0])
     with traffic() as seen:
         assert_same(whole, sharded, x, ids * 0, weights)
     assert max(map(max, seen)) <= 500_000
@@ -179,7 +190,7 @@ def test_a_token_goes_to_a_rank_once_and_quantized(ranks):
 
 
 def _collectives(group, rank):
-    whole, sharded = layers(group)
+    whole, sharded = layers(group, waves=2)
     counts = []
     for tokens in (2, 2, 500, 1):
         with traffic() as seen:
@@ -189,7 +200,23 @@ def _collectives(group, rank):
 
 
 def test_a_small_batch_takes_one_round_trip(ranks):
-    assert ranks.run(3, _collectives) == [[2, 3, 2]] * 3
+    assert ranks.run(3, _collectives) == [[2, 5, 2]] * 3
+
+
+def _default_waves(group, rank):
+    whole, sharded = layers(group)
+    batch, channel, counts = batch_for(whole, 1000), channel_of(group), []
+    sharded(*batch)
+    assert channel.bytes_per_second > 0
+    for speeds in ([1e10, 1e10], [1e10, 1e6]):
+        with patch.object(channel, "bytes_per_second", speeds[rank]), traffic() as seen:
+            assert_same(whole, sharded, *batch)
+        counts.append(len(seen) // 2)
+    return counts
+
+
+def test_the_slowest_link_sets_the_number_of_waves(ranks):
+    assert ranks.run(2, _default_waves) == [[1, 8]] * 2
 
 
 def _overlap(group, rank):
@@ -325,10 +352,12 @@ def test_slow_compiling_does_not_trip_the_timeout(ranks):
     ranks.run(4, _slow_to_compile)
 
 
-def _failing(group, rank, exits):
+def _failing(group, rank, exits, tokens, waves):
     group = dist.new_group()
-    whole, sharded = layers(group, waves=4)
-    batch = batch_for(whole, 400)
+    whole, sharded = layers(group, waves=waves)
+    x, ids, weights = batch_for(whole, tokens)
+    ids[0] = torch.tensor([0, 5, 10])  # one on each rank
+    batch = x, ids, weights
     sharded(*batch)
     group.set_timeout(timedelta(seconds=5))
 
@@ -346,8 +375,9 @@ def _failing(group, rank, exits):
     return time.monotonic() - start
 
 
-def test_survivors_raise_when_a_rank_fails_between_dispatch_and_combine(tmp_path):
+@pytest.mark.parametrize(("tokens", "waves"), [(1, None), (400, 4)])
+def test_survivors_raise_when_a_rank_fails_between_dispatch_and_combine(tmp_path, tokens, waves):
     with Ranks(3, tmp_path) as ranks:
-        assert max(ranks.run(3, _failing, False)) < 30
-        first, dead, last = ranks.start(3, _failing, True)
+        assert max(ranks.run(3, _failing, False, tokens, waves)) < 30
+        first, dead, last = ranks.start(3, _failing, True, tokens, waves)
         assert dead.exception(HANG) and max(first.result(HANG), last.result(HANG)) < 30

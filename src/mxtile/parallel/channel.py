@@ -1,27 +1,22 @@
 """A process group's collectives, and what all the layers that use one group share."""
 
+import time
 import weakref
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from mxtile.parallel.transfer import Transfer
+
 # Loading and compiling take some ranks much longer than others, so waits for those ignore the group's timeout.
 PATIENCE = timedelta(minutes=30)
 INLINE_BYTES = 128 << 10  # the most that a rank sends, padding included, to save a collective
-
-
-class Transfer(NamedTuple):
-    work: "dist.Work"
-    received: torch.Tensor
-
-    def wait(self) -> torch.Tensor:
-        self.work.wait()
-        return self.received
+_PROBE_BYTES = 1 << 20
 
 
 class Channel:
@@ -29,8 +24,10 @@ class Channel:
         self._group = weakref.proxy(group)
         self.rank, self.ranks = group.rank(), group.size()
         self.layers = 0  # that have been made on it
+        self.bytes_per_second = 0.0  # that this rank sends, once `probe` has run
         self._needs: deque[int] = deque([0], maxlen=8)
         self._failure: str | None = None
+        self._open: list[Transfer] = []  # kept after a failure: Gloo spins on data that has nowhere to go
 
     @property
     def room(self) -> int:
@@ -53,16 +50,24 @@ class Channel:
             self._failure = repr(error)
             error.add_note(f"Rank {self.rank} stopped in the middle of an expert-parallel exchange.")
             raise
+        self._open.clear()
 
-    def start(
-        self, sent: torch.Tensor, sizes: list[int], received: torch.Tensor, expected: list[int], patient: bool = False
-    ) -> Transfer:
-        """An all-to-all, with sizes along the first axis."""
-        options = dist.distributed_c10d.AllToAllOptions()
-        options.asyncOp = True
-        if patient:
-            options.timeout = PATIENCE
-        return Transfer(self._group.alltoall_base(received, sent, expected, sizes, options), received)
+    def receive(self, received: torch.Tensor, expected: list[int], bulk: bool = False) -> Transfer:
+        """For use inside `in_step`."""
+        self._open.append(Transfer(self._group, received, expected, bulk))
+        return self._open[-1]
+
+    def probe(self, device: torch.device) -> None:
+        """Time the link, once for the group."""
+        if self.bytes_per_second:
+            return
+        sizes = [0 if rank == self.rank else _PROBE_BYTES // (self.ranks - 1) for rank in range(self.ranks)]
+        sent, received = torch.zeros(2, sum(sizes), dtype=torch.uint8, device=device)
+        with self.in_step():
+            for _ in range(8):
+                start = time.perf_counter()
+                self.receive(received, sizes, bulk=True).send(sent, sizes).wait()[:1].cpu()  # which waits for a GPU
+                self.bytes_per_second = max(self.bytes_per_second, _PROBE_BYTES / (time.perf_counter() - start))
 
     def gather(self, value: Any, problem: Exception | None = None) -> list[Any]:
         """Every rank's value, however late it comes. If any rank has a problem instead, all raise."""

@@ -4,18 +4,19 @@ The opening has a size that all ranks know. It tells each rank what will follow,
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
-from mxtile.parallel.channel import Channel
+from mxtile.parallel.channel import PATIENCE, Channel
 from mxtile.parallel.placement import SLICES, Manifest
 from mxtile.parallel.steps import Steps
 from mxtile.parallel.wire import ROUTE_BYTES
 
 Word = TypeVar("Word")
-WAVE_BYTES = 1 << 20  # of outputs, below which a wave does not pay for its two collectives
+WAVE_SECONDS = 1e-3  # what a further wave costs a rank
 
 
 class Header(NamedTuple, Generic[Word]):
@@ -26,7 +27,7 @@ class Header(NamedTuple, Generic[Word]):
     dtype: Word
     more: Word  # whether it has tokens left after this round
     need: Word  # bytes that would hold its message to any rank, however its tokens were routed
-    routes: Word
+    waves: Word  # that suit its load and its link
 
 
 _WORDS = len(Header._fields)
@@ -86,7 +87,8 @@ def open_round(
         columns += _cut(mine.routes, used[:, 0]), _cut(mine.rows, used[:, 1])
     padding = room - used.sum(-1)
     sent = _by_rank(*columns, _cut(columns[0][0].new_zeros(padding.sum()), padding)).view(ranks, -1)
-    received = channel.start(sent, [], torch.empty_like(sent), [], patient).wait()
+    ones, timeout = [1] * ranks, PATIENCE if patient else None
+    received = channel.receive(torch.empty_like(sent), ones).send(sent, ones, timeout).wait()
 
     heads = received[:, :HEADER_BYTES].cpu().numpy()
     headers = Header(*heads[:, : 8 * _WORDS].view(np.int64).T.tolist())
@@ -95,9 +97,15 @@ def open_round(
     return Opening(headers, counts, received[:, HEADER_BYTES:] if max(headers.need) <= room else None)
 
 
-def wave_count(routes: int, row_bytes: int) -> int:
-    """For a rank that sends this many routes. Powers of two divide the slices evenly."""
-    return 1 << (min(max(routes * row_bytes // WAVE_BYTES, 1), SLICES).bit_length() - 1)
+def wave_count(output_bytes: int, bytes_per_second: float) -> int:
+    """More waves leave less of the travel unhidden, but each has its cost. Powers of two divide the slices evenly."""
+    best = int((output_bytes / bytes_per_second / WAVE_SECONDS) ** 0.5)
+    return 1 << (min(max(best, 1), SLICES).bit_length() - 1)
+
+
+def in_waves(counts: np.ndarray, waves: int) -> np.ndarray:
+    """Counts by slice, summed by wave."""
+    return np.add.reduceat(counts, np.arange(waves) * SLICES // waves, -1)
 
 
 def _ranks_of(counts: np.ndarray) -> np.ndarray:
@@ -109,20 +117,21 @@ def finish_round(
     channel: Channel, steps: Steps, mine: Load, opening: Opening, waves: int | None
 ) -> tuple[torch.Tensor, list[torch.Tensor]]:
     """The outputs of this rank's tokens, and the local expert of each route that it computed."""
-    if opening.inline is not None:
-        waves = 1
-    waves = waves or wave_count(max(opening.headers.routes), steps.outputs.row_bytes)
-    starts = np.arange(waves) * SLICES // waves
-    going, coming = (np.add.reduceat(counts, starts, -1) for counts in (mine.manifest.counts, opening.counts))
+    suitable = max(opening.headers.waves)
+    waves = (waves or suitable) if opening.inline is None else 1
+    receive = partial(channel.receive, bulk=max(waves, suitable) > 1)
+    going, coming = in_waves(mine.manifest.counts, waves), in_waves(opening.counts, waves)
     out_sizes, in_sizes, device = going * _units(steps), coming * _units(steps), steps.device
 
+    returned = mine.rows.new_empty(len(mine.manifest.slots), steps.outputs.row_bytes)
+    expected = in_sizes.sum(1).T.tolist() if opening.inline is None else []
+    arrivals = [receive(returned.new_empty(sum(sizes)), sizes) for sizes in expected]
+    returns = list(map(receive, _cut(returned, going[:, 0].sum(0)), going[:, 0].T.tolist()))
+
     # Every wave of tokens is queued at once, so that no rank waits for another's arithmetic until the end.
-    arrivals = []
-    if opening.inline is None:
-        routes, rows = _cut(mine.routes, out_sizes[:, 0]), _cut(mine.rows, out_sizes[:, 1])
-        for wave, (sizes, expected) in enumerate(zip(out_sizes.sum(1).T.tolist(), in_sizes.sum(1).T.tolist())):
-            sent = _by_rank(routes[wave::waves], rows[wave::waves])
-            arrivals.append(channel.start(sent, sizes, sent.new_empty(sum(expected)), expected))
+    routes, rows = _cut(mine.routes, out_sizes[:, 0]), _cut(mine.rows, out_sizes[:, 1])
+    for wave, transfer in enumerate(arrivals):
+        transfer.send(_by_rank(routes[wave::waves], rows[wave::waves]), out_sizes[..., wave].sum(1).tolist())
 
     # Rows are held in their order of arrival. A route names its row among those from its own rank.
     senders = _ranks_of(coming[:, 1])
@@ -133,10 +142,7 @@ def finish_round(
         _cut(torch.from_numpy(firsts).to(device), coming[:, 0].sum(0)),
     )
     held = mine.rows.new_empty(len(senders), steps.tokens.row_bytes)
-    returned = mine.rows.new_empty(len(mine.manifest.slots), steps.outputs.row_bytes)
-    new_rows, back = _cut(held.view(-1), in_sizes[:, 1].sum(0)), _cut(returned, going[:, 0].sum(0))
-
-    returns, experts = [], []
+    new_rows, experts = _cut(held.view(-1), in_sizes[:, 1].sum(0)), []
     for wave in range(waves):
         sizes = in_sizes[..., wave]
         if opening.inline is None:
@@ -147,7 +153,7 @@ def finish_round(
         row, expert = torch.cat(list(parts[::2])).view(torch.int32).view(-1, 2).unbind(1)
         experts.append(expert.long())
         outputs = steps.compute(held.index_select(0, places[offsets[wave] + row]), experts[-1])
-        returns.append(channel.start(outputs, coming[:, 0, wave].tolist(), back[wave], going[:, 0, wave].tolist()))
+        returns[wave].send(outputs, coming[:, 0, wave].tolist())
 
     # Routes left ordered by rank and then by wave, and come back ordered by wave and then by rank.
     positions = np.full(mine.weights.numel(), -1)

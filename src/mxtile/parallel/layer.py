@@ -12,7 +12,7 @@ from mxtile.nn import Experts
 from mxtile.ops.moe import expert_weights
 from mxtile.ops.operands import INDEX_TYPES, row_format
 from mxtile.parallel.channel import Channel, channel_of
-from mxtile.parallel.exchange import Header, finish_round, load, open_round
+from mxtile.parallel.exchange import Header, finish_round, load, open_round, wave_count
 from mxtile.parallel.placement import SLICES, Placement
 from mxtile.parallel.steps import Steps
 from mxtile.problems import ExpertWeights, bad_id
@@ -26,8 +26,8 @@ class ExpertParallel(torch.nn.Module):
 
     Making one and calling it are collective: every rank of the group does so in the same order, with or without
     tokens. `return_format`, such as "mxfp8", quantizes the outputs of routes for the way back, which changes the
-    result. `waves`, from 1 to 8, fixes a number that otherwise grows with the batch. A rank works on at most
-    `buffer_bytes` of tokens and outputs at once; larger batches go in rounds.
+    result. `waves`, from 1 to 8, fixes a number that otherwise follows the batch and the link's speed. A rank works
+    on at most `buffer_bytes` of tokens and outputs at once; larger batches go in rounds.
     """
 
     def __init__(
@@ -92,6 +92,7 @@ class ExpertParallel(torch.nn.Module):
         self.local_range = range(*self._placement.starts[channel.rank : channel.rank + 2].tolist())
         if steps:
             self._steps[steps.dtype] = steps
+            channel.probe(steps.device)
 
     def _prepared(self, x: torch.Tensor, device: torch.device) -> Steps | None:
         check_tensor("x", x, FLOATS, device)
@@ -127,8 +128,8 @@ class ExpertParallel(torch.nn.Module):
                     limit = buffer_bytes // (steps.tokens.row_bytes + steps.outputs.row_bytes)
                     stop = start + self._placement.fitting(chosen[start:], limit, senders)
                     mine = load(steps, self._placement.manifest(chosen[start:stop]), x[start:stop], weights[start:stop])
-                    kind, routes = _DTYPES.index(x.dtype), len(mine.manifest.slots)
-                    header = Header(1, self._number, kind, int(stop < len(x)), mine.need, routes)
+                    count = wave_count(len(mine.manifest.slots) * steps.hidden * x.itemsize, channel.bytes_per_second)
+                    header = Header(1, self._number, _DTYPES.index(x.dtype), int(stop < len(x)), mine.need, count)
             except Exception as error:
                 problem = error
             with channel.in_step():
