@@ -6,7 +6,7 @@ from functools import cache
 import torch
 
 from mxtile.cpu import isa, machine, operands, team
-from mxtile.cpu.isa.portable import FLOAT_FMA, Core
+from mxtile.cpu.isa.cores import FLOAT_FMA, Core
 from mxtile.cpu.jit.compiler import driver, kernel
 from mxtile.cpu.jobs import HEADER, RowsJob
 from mxtile.cpu.kernels import probes
@@ -41,7 +41,7 @@ def bytes_per_second() -> float:
 
 
 def cores() -> dict[str, Core]:
-    return {"int8": isa.current().integer_core, "bf16": isa.current().bf16_core, "float32": FLOAT_FMA}
+    return {"int8": isa.current().integer_core(4), "bf16": isa.current().bf16_core(), "float32": FLOAT_FMA}
 
 
 def operations_per_second(arithmetic: str) -> float:

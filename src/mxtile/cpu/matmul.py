@@ -69,11 +69,8 @@ class PreparedProduct:
         owners: Owners = []
         bias, onto = None if how.bias is None else PLAIN[how.bias.dtype], how.onto is not None
         built = product.build(isa, self.pairing, w, out, bias, how.activation, self.output, owners, onto)
-        self.product, self.k_block, self.isa = (
-            Record(built, owners),
-            max(built.blocking.k_block, built.blocking.long_block * bool(built.strips)),
-            isa,
-        )
+        self.product, self.isa = Record(built, owners), isa
+        self.k_block = max(built.blocking.k_block, built.blocking.long_block)
         self.device = product.device(isa, self.pairing, self.k, how.activation, self.output, bool(built.strips))
         self.driver = driver("matmul", isa)
         self._last: tuple[object, _Launch] | None = None

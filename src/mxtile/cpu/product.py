@@ -1,6 +1,6 @@
 """Assembles a product from its parts: a pairing, a main loop, an epilogue, and the conversions on either side."""
 
-from functools import cache
+from functools import cache, lru_cache
 from itertools import accumulate
 
 import torch
@@ -44,29 +44,25 @@ def conversion(isa: Isa, source: Encoding, target: Encoding, pairing: Pairing | 
     return Conversion(step, kernel(stage, isa, pairing) if pairing else 0, target.block, int(whole_rows))
 
 
-@cache
+@lru_cache(4096)
 def blocking(pairing: Pairing, k: int, packed: bool) -> Blocking:
-    """A chunk of decoded weights takes part of the first cache, and a block of staged rows part of the second.
-
-    Weights that are not packed fold block by block, so their blocks must not depend on the rows.
-    """
+    """A chunk of decoded weights takes part of the first cache, and a block of staged rows part of the second."""
     per_group = 4 * PANEL * (GROUP // pairing.core.depth + 2 * GROUP // pairing.step())
     chunk = GROUP * max(1, min(machine.cache_bytes(1) * 3 // 4, BUFFER_BYTES) // per_group)
-    longest = 2048 // pairing.value_bytes
-    while _scratch_strip(pairing.b, longest)[-1] * (PANEL // STRIP) > PANEL_BYTES:
-        longest //= 2
-    block, long_block = (
-        round_up(ceil_div(k, ceil_div(k, most)), GROUP)
-        for most in (longest, 4096 * 8 // max(pairing.b.element.bits, 8))
-    )
+    short_chunk = min(chunk, max(GROUP, 1024 // pairing.b.element.bits))
+
+    def even(longest: int) -> int:
+        while not packed and _scratch_strip(pairing.b, longest)[-1] * (PANEL // STRIP) > PANEL_BYTES:
+            longest //= 2
+        return round_up(ceil_div(k, ceil_div(k, longest)), GROUP)
 
     def rows(values: int) -> int:
         return machine.cache_bytes(2) * 3 // 4 // (values // GROUP * pairing.group_bytes + 4 * TILE)
 
-    short_chunk = min(chunk, max(GROUP, 1024 // pairing.b.element.bits))
-    return Blocking(
-        max(16, min(rows(block), MAX_ROWS)), block, chunk, rows(long_block) // 2 * packed, long_block, short_chunk
-    )
+    block, long_block = even(2048 // pairing.value_bytes), even(4096 * 8 // max(pairing.b.element.bits, 8))
+    if pairing.folds and not packed:
+        long_block = block  # such weights fold block by block, so their blocks must not depend on the rows
+    return Blocking(max(16, min(rows(block), MAX_ROWS)), block, chunk, rows(long_block) // 2, long_block, short_chunk)
 
 
 def _scratch_strip(encoding: Encoding, k_block: int) -> tuple[int, int, int]:
@@ -91,6 +87,7 @@ def usable(w: QuantizedTensor, activation: Activation | None) -> QuantizedTensor
     return transposable(w) if w.transposed else w
 
 
+@lru_cache(4096)
 def device(
     isa: Isa, pairing: Pairing, k: int, activation: Activation | None, output: Conversion, packed: bool
 ) -> Device:
@@ -138,7 +135,7 @@ def weights_record(
     else:
         packer = kernel(pack, isa, encoding, w.stored.encoding if w.transposed else None)
         source = operands.rows_of(w.stored, owners)
-        zeros_at, codes_at, strip_bytes = _scratch_strip(encoding, blocks.k_block)
+        zeros_at, codes_at, strip_bytes = _scratch_strip(encoding, max(blocks.k_block, blocks.long_block))
     return Product(
         0, 0, packer, 0, k, height, halves, 1, 0, 0,
         strips, folds, halves * ceil_div(height // halves, STRIP), strip_bytes, zeros_at, codes_at,

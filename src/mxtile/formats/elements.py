@@ -41,6 +41,10 @@ class Element:
         step = min(v for v in self.values if v > 0)
         return step if all(-128 <= v / step <= 127 for v in self.values) else None
 
+    @cached_property
+    def most_units(self) -> int:
+        return round(max(map(abs, self.values)) / (self.unit or 1))
+
     def size(self, count: int) -> int:
         """Bytes that `count` codes take."""
         return -(-count * self.bits // 8)

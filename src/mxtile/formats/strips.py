@@ -34,8 +34,7 @@ class Encoding(NamedTuple):
     @property
     def integer_bound(self) -> int:
         """No element, less its zero point, is more units than this from zero."""
-        largest = round(max(map(abs, self.element.values)) / (self.element.unit or 1))
-        return 2 * largest if self.zero_points else largest
+        return self.element.most_units * (2 if self.zero_points else 1)
 
     def blocks(self, k: int) -> int:
         return ceil_div(k, self.block) if self.block else 1

@@ -1,5 +1,7 @@
 """When a product of plain floats goes to PyTorch instead."""
 
+from functools import cache
+
 import torch
 
 from mxtile.tensor.dtypes import FLOATS
@@ -23,4 +25,22 @@ def torch_wins(a: torch.Tensor, b: torch.Tensor, out_dtype: torch.dtype | None) 
 
 
 def _ours_is_faster(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return b.ndim == 2 and a.shape[-1] >= 1 << 16
+    """Only where PyTorch has no good kernel for the job, so that the choice holds on machines nobody has timed."""
+    if b.ndim != 2 or b.numel() < 1 << 20 or not a.numel():
+        return False
+    if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad):
+        return False
+    rows = a.numel() // len(b)
+    if rows * b.shape[1] <= 1024 and len(b) >= 1 << 16:
+        return True  # it does not split K between threads
+    return b.stride(0) == 1 and rows > 1 and not _has_library_kernel(a.dtype)
+
+
+@cache
+def _has_library_kernel(dtype: torch.dtype) -> bool:
+    if dtype == torch.float32:
+        from mxtile.cpu import machine
+
+        return not machine.name().endswith(("znver4", "znver5"))  # MKL does not use their AVX-512
+    native = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
+    return not torch.backends.mkldnn.is_available() or getattr(torch.ops.mkldnn, native)()

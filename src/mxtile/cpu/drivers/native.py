@@ -1,7 +1,6 @@
 """What drivers need beyond Python: raw words, atomics, and calls through addresses."""
 
 import inspect
-import platform
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, get_origin
 
@@ -10,7 +9,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, register_jitable
 
-from mxtile.cpu import jobs
+from mxtile.cpu import jobs, machine
 from mxtile.formats import strips
 from mxtile.schedule import tiles
 
@@ -112,7 +111,7 @@ def _clear(builder: Any, address: Any, size: Any) -> None:
 
 
 def _pause(builder: Any, _: Any) -> None:
-    if platform.machine().lower() in ("x86_64", "amd64"):
+    if machine.IS_X86:
         builder.call(
             cgutils.get_or_insert_function(builder.module, ir.FunctionType(ir.VoidType(), []), "llvm.x86.sse2.pause"),
             [],

@@ -126,7 +126,7 @@ def accumulate(
                 scales, zeros = start - block * p.scale_bits // 32 * LINE, start + p.zeros_at - block // 4 * LINE
                 panel = Panel(codes, scales, zeros, p.strip_bytes, width)
                 # With few rows, packing takes most of the time, so it does most of the prefetching.
-                share = ahead.runs * 3 // 4 if rows <= _MEMORY_BOUND_ROWS // 2 else ahead.runs // 4
+                share = ahead.runs * 7 // 8 if rows <= _MEMORY_BOUND_ROWS // 2 else ahead.runs // 4
                 early = Ahead(ahead.start, ahead.size, ahead.stride, share)
                 ahead = Ahead(ahead.start + share * ahead.stride, ahead.size, ahead.stride, ahead.runs - share)
                 folds = call(p.pack, source_at(p, matrix, half, first), p.k, k, stop, panel, early)

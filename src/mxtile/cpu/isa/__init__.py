@@ -1,38 +1,41 @@
 """Instruction sets, and the choice among them."""
 
 import os
-import platform
 from functools import cache
 
-import llvmlite.binding as llvm
-
+from mxtile.cpu import machine
 from mxtile.cpu.isa.avx2 import Avx2
 from mxtile.cpu.isa.avx512 import Avx512
+from mxtile.cpu.isa.neon import Neon
 from mxtile.cpu.isa.portable import Isa, Portable
 
-_X86 = platform.machine().lower() in ("x86_64", "amd64")
 _V2 = ("sse2", "ssse3", "sse4.1", "sse4.2")  # NumPy's own baseline
 _V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi", "bmi2")
-_V4 = (*_V3, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+_V4 = (*_V3, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 
-# Slowest first.
+# Each architecture's, slowest first.
+X86 = (
+    Avx2("avx2", _V3),
+    Avx2("avx_vnni", (*_V3, "avxvnni")),
+    Avx512("avx512bw", _V4),
+    Avx512("avx512_vnni", (*_V4, "avx512vnni")),
+    Avx512("avx512_vbmi", (*_V4, "avx512vnni", "avx512vbmi")),
+    Avx512("avx512_bf16", (*_V4, "avx512vnni", "avx512vbmi", "avx512bf16")),
+)
+ARM = (
+    Neon("neon", ("neon", "dotprod")),
+    Neon("neon_i8mm", ("neon", "dotprod", "i8mm")),
+    Neon("neon_bf16", ("neon", "dotprod", "i8mm", "bf16")),
+)
 INSTRUCTION_SETS: dict[str, Isa] = {
-    isa.name: isa
-    for isa in (
-        Portable("portable", _V2 if _X86 else ()),
-        Avx2("avx2", _V3),
-        Avx512("avx512_vnni", _V4),
-        Avx512("avx512_vbmi", (*_V4, "avx512vbmi")),
-        Avx512("avx512_bf16", (*_V4, "avx512vbmi", "avx512bf16")),
-    )
+    isa.name: isa for isa in ((Portable("portable", _V2), *X86) if machine.IS_X86 else (Portable(), *ARM))
 }
 
 
 @cache
 def supported() -> tuple[str, ...]:
     """The instruction sets that both the processor and the operating system allow."""
-    host = llvm.get_host_cpu_features() if _X86 else {}
-    return tuple(name for name, isa in INSTRUCTION_SETS.items() if all(map(host.get, isa.features)))
+    return tuple(name for name, isa in INSTRUCTION_SETS.items() if machine.features().issuperset(isa.features))
 
 
 @cache

@@ -1,34 +1,34 @@
-"""AVX-512 with VNNI byte dots, and with VBMI byte tables and BF16 dots where the processor has them."""
+"""AVX-512, with VNNI byte dots, VBMI byte tables and BF16 dots where the processor has them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
-from mxtile.cpu.isa.portable import BF16_DOT, BYTE_DOT, FLOAT_FMA, Core, Portable
+from mxtile.cpu.isa.avx2 import Avx2
+from mxtile.cpu.isa.cores import BF16_DOT, FLOAT_FMA, Core
 from mxtile.cpu.jit.flow import Pointer
-from mxtile.cpu.jit.vector import BFLOAT, F32, I32, U8, Value, intrinsic
+from mxtile.cpu.jit.vector import BFLOAT, F32, U8, Value, intrinsic
 
 
 @dataclass(frozen=True, eq=False)
-class Avx512(Portable):
+class Avx512(Avx2):
     lanes = 16
-    integer_core = BYTE_DOT
     registers = 32
+    vectors = 4
     few_rows = 3
+    multiply_adds: ClassVar = {8: "avx512.pmaddubs.w.512", 16: "avx512.pmaddw.d.512"}
+
+    def bf16_core(self) -> Core:
+        return BF16_DOT if "avx512bf16" in self.features else FLOAT_FMA
 
     def tile_rows(self, core: Core) -> int:
         """Three leave room to keep the totals in registers too. A bfloat16 dot takes too long for so few sums."""
         return 6 if core == BF16_DOT else 3
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "bf16_core", BF16_DOT if "avx512bf16" in self.features else FLOAT_FMA)
-
     def dot(self, core: Core, total: Value, weights: Value, inputs: Value) -> Value:
-        if core == BYTE_DOT:
-            return intrinsic("llvm.x86.avx512.vpdpbusd.512", I32, 16, total, weights.view(I32), inputs.view(I32))
         if core == BF16_DOT:
-            return intrinsic(
-                "llvm.x86.avx512bf16.dpbf16ps.512", F32, 16, total, weights.view(BFLOAT), inputs.view(BFLOAT)
-            )
+            name = "llvm.x86.avx512bf16.dpbf16ps.512"
+            return intrinsic(name, F32, 16, total, weights.view(BFLOAT), inputs.view(BFLOAT))
         return super().dot(core, total, weights, inputs)
 
     def table_size(self, bits: int) -> int:

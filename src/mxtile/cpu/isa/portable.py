@@ -1,26 +1,11 @@
 """What an instruction set supplies, and the generic LLVM vectors that every other one starts from."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from mxtile.cpu.isa.cores import FLOAT_FMA, SHORT_DOT, Core
 from mxtile.cpu.jit.flow import Pointer, Variable, branch, stack, when
-from mxtile.cpu.jit.vector import F32, I16, I32, Value, fma, gather_lanes, maximum
-
-
-@dataclass(frozen=True)
-class Core:
-    """A dot instruction: each 32-bit lane gains the dot product of `depth` pairs of narrower values."""
-
-    name: str
-    depth: int
-    integer: bool = False
-    offset: int = 0  # added to integer weights, for an instruction that wants them unsigned
-
-
-BYTE_DOT = Core("uint8 x int8", 4, integer=True, offset=128)
-SHORT_DOT = Core("int16", 2, integer=True, offset=128)
-BF16_DOT = Core("bfloat16", 2)
-FLOAT_FMA = Core("float32", 1)
+from mxtile.cpu.jit.vector import F32, I16, I32, U32, Value, fma, gather_lanes, maximum
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,11 +14,15 @@ class Portable:
     features: tuple[str, ...] = ()  # as LLVM names them
 
     lanes = 4  # of 32 bits
-    integer_core = SHORT_DOT
-    bf16_core = FLOAT_FMA
     registers = 16
     vectors = 4  # of columns, in a tile of sums
     few_rows = 2  # in a tile that decodes its weights as it goes
+
+    def integer_core(self, weight_bits: int = 8) -> Core:
+        return SHORT_DOT
+
+    def bf16_core(self) -> Core:
+        return FLOAT_FMA
 
     def tile_rows(self, core: Core) -> int:
         """In a tile whose weights are already decoded."""
@@ -48,7 +37,26 @@ class Portable:
         if core == FLOAT_FMA:
             return fma(weights.view(F32), inputs.view(F32), total)
         products = weights.view(I16).to(I32) * inputs.view(I16).to(I32)
-        return total + (products[0::2] + products[1::2])
+        return self.in_turn(total + (products[0::2] + products[1::2]))
+
+    def in_turn(self, total: Value) -> Value:
+        """Left alone, LLVM regroups a chain of integer additions into a tree, whose branches spill on x86."""
+        return total.opaque("v") if "sse2" in self.features else total
+
+    def widen(self, core: Core, total: Value) -> Value:
+        """What a run of dots has summed, as one number in each lane."""
+        return total
+
+    def broadcasts(self, source: Pointer, count: int) -> Iterator[Value]:
+        """Consecutive words, each in every lane."""
+        return ((source + 4 * j).load(U32).splat(self.lanes) for j in range(count))
+
+    def arrange(self, core: Core, words: Iterator[Value]) -> Iterator[Value]:
+        """Consecutive words of weights, in the form that `sums` takes."""
+        return words
+
+    def sums(self, core: Core, initial: list[list[Value]]) -> "Sums":
+        return Sums(self, core, initial)
 
     def table_size(self, bits: int) -> int:
         """The most entries of this width that `lookup` takes."""
@@ -87,6 +95,24 @@ class Portable:
                 target.copy_from(buffer, count * size)
 
         branch(count >= value.lanes, lambda: target.store(value), part, likely=True)
+
+
+class Sums:
+    """Rows by registers of columns, held in registers."""
+
+    def __init__(self, isa: Portable, core: Core, initial: list[list[Value]]) -> None:
+        self.isa, self.core, self.sums = isa, core, [[Variable(value) for value in row] for row in initial]
+
+    def add(self, words: Iterator[Sequence[Value]], inputs: list[Pointer], count: int) -> None:
+        """`count` words of each row of inputs, times as many of each register of columns."""
+        rows = [self.isa.broadcasts(row, count) for row in inputs]
+        for columns in words:
+            for x, sums in zip(map(next, rows), self.sums):
+                for word, total in zip(columns, sums):
+                    total.value = self.isa.dot(self.core, total.value, word, x)
+
+    def values(self) -> list[Value]:
+        return [self.isa.widen(self.core, total.value) for row in self.sums for total in row]
 
 
 Isa = Portable

@@ -60,12 +60,12 @@ def emit(emitter: Emitter, *constants: Hashable) -> str:
     return str(module)
 
 
-def target(features: tuple[str, ...]) -> llvm.TargetMachine:
-    """This architecture's baseline processor with exactly these features."""
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
+def target(features: tuple[str, ...], triple: str | None = None) -> llvm.TargetMachine:
+    """An architecture's baseline processor with exactly these features; by default, of this architecture."""
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
     flags = ",".join("+" + feature for feature in features)
-    machine = llvm.Target.from_triple(llvm.get_process_triple())
+    machine = llvm.Target.from_triple(triple or llvm.get_process_triple())
     return machine.create_target_machine("generic", flags, opt=3, codemodel="jitdefault", jit=True)
 
 

@@ -66,9 +66,7 @@ class Pointer:
 
     def store_masked(self, value: Value, count: Value) -> None:
         # Knowing that one lane is stored, LLVM 22 drops a narrowing before it and writes too much. So hide the count.
-        hidden = BUILDER.get().asm(ir.FunctionType(I64.ir(), [I64.ir()]), "", "=r,0", [count.ir], side_effect=False)
-        count = Value(hidden, I64)
-        arguments = [value.ir, self.ir, I32(1).ir, _first(count, value.lanes).ir]
+        arguments = [value.ir, self.ir, I32(1).ir, _first(count.opaque("r"), value.lanes).ir]
         declare(f"llvm.masked.store.{value.suffix}.p0", ir.VoidType(), arguments)
 
     def copy_from(self, source: Pointer, size: Value) -> None:

@@ -186,6 +186,11 @@ class Value:
         values = _match(self, *others)
         return intrinsic(f"llvm.{name}.{values[0].suffix}", values[0].type, values[0].lanes, *values)
 
+    def opaque(self, register: str) -> Value:
+        """The same value in this class of register, which the optimiser cannot see through. It costs no instruction."""
+        signature = ir.FunctionType(self.ir.type, [self.ir.type])
+        return Value(BUILDER.get().asm(signature, "", f"={register},0", [self.ir], False), self.type, self.lanes)
+
     def reduce(self, name: str) -> Value:
         """Combine integer lanes by "add", "umax", "or" and so on."""
         return intrinsic(f"llvm.vector.reduce.{name}.{self.suffix}", self.type, 0, self)

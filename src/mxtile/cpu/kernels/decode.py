@@ -7,10 +7,9 @@ which masks and shifts yield without moving anything between lanes. Inputs are s
 from collections.abc import Callable, Sequence
 
 from mxtile.cpu.isa import Isa
-from mxtile.cpu.isa.portable import Core
+from mxtile.cpu.isa.cores import Core
 from mxtile.cpu.jit.vector import I8, I16, U8, U16, U32, Value, where
 from mxtile.cpu.kernels import numerics
-from mxtile.cpu.kernels.pairing import FOLD_BITS
 from mxtile.formats.elements import BF16, Element, Integer
 
 _EACH_BYTE = 0x01010101
@@ -38,9 +37,6 @@ def integer_words(isa: Isa, core: Core, element: Element, raw: Value, shift: Val
         words = [raw ^ core.offset * _EACH_BYTE]
     elif shift is None:
         words = [_lookup_bytes(isa, [(v + core.offset) % 256 for v in table], c) for c in codes]
-    elif isa.table_size(8) >= 16 << 2:
-        shifted = [((v << s) + core.offset) % 256 for s in range(FOLD_BITS + 1) for v in table]
-        words = [_lookup_bytes(isa, shifted, c & 15 * _EACH_BYTE | shift * (16 * _EACH_BYTE)) for c in codes]
     else:
         # Raised to be non-negative, the bytes shift without carrying into each other.
         lift = -min(table)

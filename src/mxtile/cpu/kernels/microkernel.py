@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from mxtile.cpu.isa import Isa
+from mxtile.cpu.isa.cores import NIBBLE_DOT
 from mxtile.cpu.jit.flow import Pointer, Variable, at, forget_memory, index, loop
-from mxtile.cpu.jit.vector import F32, I32, U32, Value, fma, minimum, where
+from mxtile.cpu.jit.vector import F32, I16, I32, Value, fma, minimum, where
 from mxtile.cpu.kernels.pairing import ROW_HEADER, Pairing
 from mxtile.cpu.kernels.weights import Step, Weights
 from mxtile.cpu.records import TOTALS_STRIDE, Ahead
@@ -124,16 +125,13 @@ class Microkernel:
     ) -> list[Value]:
         isa, pairing, (record, part) = self.isa, self.pairing, self._record(number)
         offsets = [step.offset() if pairing.b_offsets else None for step in steps]
-        sums = [[Variable(self._initial(row + record, part, offset)) for offset in offsets] for row in inputs]
+        sums = isa.sums(pairing.core, [[self._initial(row + record, part, each) for each in offsets] for row in inputs])
         for within in loop(0, length, unroll, never_empty=True):
             prefetch()
             position = self._position(number) + within * pairing.value_bytes
-            for j, words in enumerate(zip(*(step.words(within, unroll) for step in steps))):
-                for row, row_sums in zip(inputs, sums):
-                    x = (row + position + 4 * j).load(U32).splat(isa.lanes)
-                    for word, total in zip(words, row_sums):
-                        total.value = isa.dot(pairing.core, total.value, word, x)
-        return [total.value for row_sums in sums for total in row_sums]
+            words = zip(*(step.words(within, unroll) for step in steps))
+            sums.add(words, [row + position for row in inputs], unroll // pairing.core.depth)
+        return sums.values()
 
     def _initial(self, record: Pointer, part: Value, offset: Value | None) -> Value:
         """Sums start at the term that cancels the weights' offset."""
@@ -141,6 +139,8 @@ class Microkernel:
         if not pairing.corrections:
             return (I32 if pairing.core.integer else F32)(0, lanes)
         correction = (record + pairing.corrections_at(self.step) + part * 4).load(I32).splat(lanes)
+        if offset is not None and pairing.core == NIBBLE_DOT:
+            return (correction.view(I16) * (offset * 0x10001).view(I16)).view(I32)
         return correction if offset is None else correction * offset
 
     def _scales(

@@ -1,11 +1,11 @@
 """How two encodings meet: the dot instruction, where each scale is applied, and the layout of staged inputs."""
 
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property, lru_cache
 from math import gcd
 
 from mxtile.cpu.isa import Isa
-from mxtile.cpu.isa.portable import FLOAT_FMA, SHORT_DOT, Core
+from mxtile.cpu.isa.cores import FLOAT_FMA, NIBBLE_DOT, NIBBLE_STEP, SHORT_DOT, Core
 from mxtile.cpu.records import GROUP
 from mxtile.formats.elements import BF16, E8M0, Minifloat
 from mxtile.formats.strips import Encoding, ceil_div, round_up
@@ -83,7 +83,8 @@ class Pairing:
     @cached_property
     def folds(self) -> bool:
         span = fold_span(self.b)
-        return self.dots and self.a_step > 32 and (span == FOLD_BITS if self.core.integer else span > 0)
+        fits = span == FOLD_BITS and self.core != NIBBLE_DOT if self.core.integer else span > 0
+        return self.dots and self.a_step > 32 and fits
 
     @cached_property
     def nests(self) -> bool:
@@ -91,7 +92,8 @@ class Pairing:
         return self.a_rescaled and isinstance(self.b.scale, Minifloat) and self.step() < self.a_step
 
     def step(self, folded: bool = False) -> int:
-        return gcd(self.a_step, self.b.block) if self.dots and not folded else self.a_step
+        longest = gcd(self.a_step, NIBBLE_STEP) if self.core == NIBBLE_DOT else self.a_step
+        return gcd(longest, self.b.block) if self.dots and not folded else longest
 
     @cached_property
     def corrections(self) -> tuple[int, ...]:
@@ -129,15 +131,15 @@ class Pairing:
         return round_up(ROW_HEADER + ceil_div(k, GROUP) * self.group_bytes, 64) | 64
 
 
-@cache
 def _core(isa: Isa, a: Encoding, b: Encoding) -> Core:
     if a.block % 16 or b.block % 16:
         return FLOAT_FMA
     if a.element.unit and b.element.unit:
-        return isa.integer_core if a.integer_bound <= 128 else SHORT_DOT
-    return isa.bf16_core if all(e.bits <= 8 or e == BF16 for e in (a.element, b.element)) else FLOAT_FMA
+        return isa.integer_core(b.element.bits) if a.integer_bound <= 128 else SHORT_DOT
+    return isa.bf16_core() if all(e.bits <= 8 or e == BF16 for e in (a.element, b.element)) else FLOAT_FMA
 
 
+@lru_cache(4096)
 def pair(isa: Isa, a: Encoding, b: Encoding, k: int) -> Pairing:
     core = _core(isa, a, b)
     rescaled = any(e.scale and e.block for e in (a, b))

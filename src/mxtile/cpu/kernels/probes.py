@@ -1,7 +1,7 @@
 """Kernels that do nothing but reach the machine's limits. They run as conversions of rows (see `drivers.rows`)."""
 
 from mxtile.cpu.isa import Isa
-from mxtile.cpu.isa.portable import Core
+from mxtile.cpu.isa.cores import Core
 from mxtile.cpu.jit.flow import Variable, at, loop
 from mxtile.cpu.jit.vector import F32, I32, U32, Value
 from mxtile.cpu.records import Rows

@@ -1,6 +1,7 @@
 """Inputs, plain or quantized, to the staged rows that the main loop broadcasts from."""
 
 from mxtile.cpu.isa import Isa
+from mxtile.cpu.isa.cores import NIBBLE_DOT
 from mxtile.cpu.jit.flow import Pointer, Variable, at, loop, sweep, when
 from mxtile.cpu.jit.vector import F32, I8, I16, I32, I64, U8, U16, U32, Value, concatenate, maximum, where
 from mxtile.cpu.kernels.pairing import ROW_HEADER, Pairing
@@ -61,18 +62,24 @@ def _integers(pairing: Pairing, row: Row, k: Value, count: Value | None, out: Po
         else:
             pieces = [row.elements(k + j, less(count, j)) for j in range(i, i + width, LANES)]
             values = (concatenate(pieces) * (1 / pairing.unit(pairing.a))).to(I32).to(staged)
-        (out + pairing.value_at(i)).store(_in_decode_order(pairing, values).to(staged))
-        if values.type == I8:  # x86 sums unsigned bytes in one instruction
-            sums.append((values.view(U8) ^ 128).to(I32).reduce("add") - 128 * width)
-        else:
-            sums.append(values.to(I32).reduce("add"))
+        values = _in_decode_order(pairing, values)
+        (out + pairing.value_at(i)).store(values.to(staged))
+        halves = [[j for j in range(width) if j & 2 == half] for half in (0, 2)]
+        sums.append([_sum(values.shuffle(lanes)) for lanes in halves] if pairing.core == NIBBLE_DOT else [_sum(values)])
     # With zero points the offset differs by column, and the main loop multiplies by it.
     offset = 1 if pairing.b.zero_points else pairing.core.offset
     for step in pairing.corrections:
         for j in range(GROUP // step):
-            total = sum(sums[j * step // width : (j + 1) * step // width], I32(0))
+            totals = [sum(part, I32(0)) * -offset for part in zip(*sums[j * step // width : (j + 1) * step // width])]
+            total = totals[0] if len(totals) == 1 else totals[0] & 0xFFFF | totals[1] << 16
             record, position = divmod(j, pairing.a_step // step)
-            (out + record * pairing.record_bytes + pairing.corrections_at(step) + 4 * position).store(total * -offset)
+            (out + record * pairing.record_bytes + pairing.corrections_at(step) + 4 * position).store(total)
+
+
+def _sum(values: Value) -> Value:
+    if values.type == I8:  # x86 sums unsigned bytes in one instruction
+        return (values.view(U8) ^ 128).to(I32).reduce("add") - 128 * values.lanes
+    return values.to(I32).reduce("add")
 
 
 def _bfloats(row: Row, k: Value, count: Value | None, width: int) -> Value:

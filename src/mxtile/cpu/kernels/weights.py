@@ -99,7 +99,8 @@ class _PackedStep:
         lines = (self._line(self.codes + k // per_line * LINE, index(j)) for j in range(count // per_line))
         shift = None if self.shifts is None else self.shifts >> (k % GROUP // 32 * 8).to(U32) & 255
         if core.integer:
-            return (word for raw in lines for word in decode.integer_words(self.isa, core, element, raw, shift))
+            decoded = (word for raw in lines for word in decode.integer_words(self.isa, core, element, raw, shift))
+            return self.isa.arrange(core, decoded)
         zero = self._zero_at(self.k).to(F32) if self.encoding.zero_points and self.pairing.dots else None
         words = (word for raw in lines for word in decode.float_words(self.isa, core, element, raw, zero))
         if shift is not None:
