@@ -1,0 +1,101 @@
+"""The shapes of accumulator that a pairing may use, and what each asks of a multiprocessor."""
+
+from dataclasses import replace
+from functools import cache
+from math import gcd
+from typing import NamedTuple
+
+from mxtile.formats.strips import Encoding
+from mxtile.gpu.machine import Machine
+from mxtile.gpu.records import Block, Pairing
+from mxtile.schedule.options import Device
+
+# Steps are for 16-bit dots; byte dots take twice as many. Weights are on the wide side of all but the two-panel block.
+_ONE_ACCUMULATOR = (
+    Block(16, 64, 128, warps=4, resident=4),
+    Block(16, 64, 256, warps=4, resident=4),
+    Block(16, 128, 128, warps=4, resident=3),
+    Block(32, 128, 128, warps=4, resident=2),
+    Block(64, 128, 64, warps=4, resident=2),
+    Block(128, 128, 64, warps=8, resident=1, short_m=32),
+    Block(256, 128, 64, warps=8, resident=1, short_m=64),
+)
+_TWO_ACCUMULATORS = (
+    Block(16, 64, 128, warps=4, resident=4),
+    Block(32, 64, 128, warps=4, resident=3),
+    Block(64, 128, 128, warps=8, resident=1),
+    Block(128, 128, 128, warps=8, resident=1, short_m=32),
+)
+# Two panels take turns with one accumulator for the step, so the tile is twice as large.
+_TWO_PANELS = Block(128, 128, 128, warps=8, resident=1, panels=2)
+# Loads that cannot be vectors take a register for each value.
+_BY_VALUE = Block(16, 64, 32, warps=4, resident=2), Block(64, 64, 32, warps=4, resident=2)
+
+_RESERVED = 2 << 10  # shared memory of a program that is not for stages
+_PRODUCTS = {"bf16": 1700, "fp16": 1700, "int8": 3400, "fp8": 3000}  # in a cycle of an H100's multiprocessor
+_DECODE_ROWS = {"direct": 0, "words": 40, "gather": 400}  # decoding costs as much as this many more rows
+_STEP_CYCLES = 120
+_MEMORY, _CACHE = 13, 40  # bytes that reach a multiprocessor in a cycle, when all of them read
+
+
+class Kind(NamedTuple):
+    """All but the shape of a product."""
+
+    pairing: Pairing
+    w: Encoding
+    tidy: bool  # rows of weights start and end on multiples of 16 bytes
+    gated: bool
+    machine: Machine
+
+
+def _input_bytes(pairing: Pairing) -> int:
+    return pairing.a_terms * (1 if pairing.dot in ("int8", "fp8") else 2)
+
+
+def stages(kind: Kind, block: Block) -> int:
+    """How many steps of the operands fit in a program's share of shared memory."""
+    pairing, w = kind.pairing, kind.w
+    if pairing.reading == "gather":
+        return 2
+    row_bytes = w.element.size(block.step)
+    if pairing.reading == "words":
+        # Each scale and zero point comes as a word and its place in that word.
+        row_bytes += 8 * (w.zero_points + (pairing.w_scaling == "before")) * block.step // gcd(w.block, block.step)
+    size = block.m * block.step * _input_bytes(pairing) + block.n * block.panels * row_bytes
+    return min(5, (kind.machine.shared_bytes // block.resident - _RESERVED) // size)
+
+
+@cache
+def candidates(kind: Kind) -> tuple[Block, ...]:
+    pairing = kind.pairing
+    if pairing.reading == "gather" or not kind.tidy:
+        return _BY_VALUE
+    blocks = list(_TWO_ACCUMULATORS if pairing.promoted else _ONE_ACCUMULATOR)
+    if pairing.dot in ("int8", "fp8") and pairing.reading == "direct" and pairing.promoted:
+        blocks.append(_TWO_PANELS)
+    fitting = []
+    for block in blocks:
+        step = block.step * (2 if pairing.dot == "int8" and not pairing.promoted else 1)
+        shorter = (replace(block, step=gcd(step // times, pairing.step_divides)) for times in (1, 2))
+        fitting += [each for each in shorter if stages(kind, each) >= 3][:1]
+    return tuple(dict.fromkeys(fitting)) or _BY_VALUE
+
+
+def device(kind: Kind, block: Block, reuse: float = 1) -> Device:
+    """For the cost model, in columns of output. `reuse` tiles read the same weights, all but one from the cache."""
+    pairing, rows_each = kind.pairing, 2 if kind.gated else 1
+    tile, bandwidth = (block.m, block.n * block.panels // rows_each), min(_MEMORY * reuse, _CACHE)
+    dots = sum(i + j < 3 for i in range(pairing.a_terms) for j in range(pairing.w_terms))
+    # A step costs a barrier and its addresses, however little it multiplies.
+    overhead = _STEP_CYCLES * _PRODUCTS[pairing.dot] / (block.step * block.n * block.panels)
+    return Device(
+        kind.machine.processors * block.resident,
+        tile,
+        tile,
+        a_bytes=_input_bytes(pairing) * bandwidth / _CACHE,
+        b_bytes=rows_each * kind.w.element.bits / 8,
+        products_per_cycle=_PRODUCTS[pairing.dot] / (dots * rows_each * block.resident),
+        decode_rows=(_DECODE_ROWS[pairing.reading] + overhead) / dots,
+        bytes_per_cycle=bandwidth / block.resident,
+        item_cycles=2000,
+    )

@@ -1,0 +1,122 @@
+"""Choosing a product's block and schedule from the cost model. Nothing is timed, so a call always gets the same."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+from math import lcm
+from typing import NamedTuple
+
+from mxtile.formats.strips import round_up
+from mxtile.gpu import blocks
+from mxtile.gpu.blocks import Kind
+from mxtile.gpu.records import Block, Order
+from mxtile.schedule import cost
+from mxtile.schedule.options import Schedule, Shape
+from mxtile.schedule.resolve import resolve
+from mxtile.schedule.tiles import Tiling, count
+
+ALIGN_N = 16  # tiles start on whole vectors of output
+_WHOLE = Schedule(order="swizzle", band=8)  # a round of tiles covers a patch that is about square
+
+
+class Plan(NamedTuple):
+    block: Block
+    schedule: Schedule
+    cycles: float
+
+
+def order(kind: Kind, block: Block) -> Order | None:
+    if kind.pairing.reading != "words":
+        return None
+    lanes = 4 if kind.pairing.dot == "int8" else 2
+    return Order(min(block.step, 128), 32 // kind.w.element.bits // lanes, lanes)
+
+
+def tiling(kind: Kind, block: Block, schedule: Schedule, shape: Shape, align_n: int = ALIGN_N) -> Tiling:
+    device = blocks.device(kind, block)
+    align = 1, lcm(align_n, ALIGN_N), max(block.step, 128)
+    return resolve(replace(schedule, tile=schedule.tile or device.tile), shape, device._replace(align=align))
+
+
+def holds_blocks(kind: Kind, plan: Plan, size: int) -> bool:
+    """Whether every accumulator of a plan covers whole runs of this many columns."""
+    schedule = plan.schedule
+    widths = [plan.block.width(kind.gated), *(pair[1] for pair in (schedule.tile, schedule.edge_n) if pair)]
+    return all(width % size == 0 for width in widths)
+
+
+def _cycles(kind: Kind, block: Block, schedule: Schedule, shape: Shape) -> float:
+    """A tile takes as long with few rows as with all that its accumulator holds."""
+    t = tiling(kind, block, schedule, shape)
+
+    def paid(rows: int) -> int:
+        whole, rest = divmod(rows, t.tile_m)
+        return whole * block.m + (block.short_m if 0 < rest <= block.short_m else round_up(rest, block.m))
+
+    heights = [rows for rows in shape.groups if rows] or [shape.m]
+    reuse = sum(count(rows, t.tile_m) for rows in heights) / len(heights)
+    device = blocks.device(kind, block, reuse)
+    whole = t._replace(n=count(t.n, t.tile_n) * device.tile[1], tile_n=device.tile[1], k=round_up(t.k, block.step))
+    return cost.cycles(whole, shape._replace(m=paid(shape.m), groups=tuple(map(paid, shape.groups))), device)
+
+
+def _can_split(block: Block) -> bool:
+    """Adding up parts takes the registers of two accumulators."""
+    return block.panels == 1 and block.m * block.n <= 128 * 128
+
+
+def _schedules(kind: Kind, block: Block, shape: Shape, may_split: bool) -> Iterator[Schedule]:
+    """Cutting tiles along M or N gains nothing here, since a part takes the same accumulator as the whole."""
+    yield _WHOLE
+    if may_split and _can_split(block):
+        t = tiling(kind, block, _WHOLE, shape)
+        if left := t.tiles % t.workers:
+            most = min(t.workers // left, count(shape.k, 128))
+            for parts in {None, *(min(parts, most) for parts in (2, 4, 8, 16, 64) if most > 1)}:
+                yield replace(_WHOLE, split_k="tail", k_parts=parts)
+
+
+def plans(kind: Kind, shape: Shape, schedule: Schedule | None, may_split: bool) -> list[Plan]:
+    """Those that suit the caller's schedule, if there is one. Fastest first."""
+    found, refusal = [], None
+    for block in blocks.candidates(kind):
+        if schedule and schedule.split_k and not _can_split(block):
+            continue
+        if shape.m <= block.short_m and not (schedule and schedule.tile):
+            continue
+        # Only groups have enough short tiles to repay compiling the kernel's body twice.
+        block = block if shape.groups else replace(block, short_m=0)
+        try:
+            for each in [schedule] if schedule else _schedules(kind, block, shape, may_split):
+                found.append(Plan(block, each, _cycles(kind, block, each, shape)))
+        except ValueError as error:
+            refusal = error
+    if not found:
+        assert refusal
+        raise refusal
+    return sorted(found, key=lambda plan: (plan.cycles, plan.schedule.k_parts or 0))
+
+
+@lru_cache(4096)
+def choose(kind: Kind, shape: Shape, schedule: Schedule | None, may_split: bool) -> Plan:
+    return plans(kind, shape, schedule, may_split)[0]
+
+
+@lru_cache(4096)
+def choose_layer(
+    kinds: tuple[Kind, Kind], experts: int, hidden: int, inter: int, routes: int, schedule: Schedule | None
+) -> tuple[Plan, Plan]:
+    """For a MoE layer's two products, which share their rows of tiles.
+
+    Only the GPU knows how many rows each expert has, so this assumes routes drawn at random.
+    """
+    busy = max(1, round(experts * (1 - (1 - 1 / experts) ** routes)))
+    mean, spread = routes / busy, (routes / experts * (1 - 1 / experts)) ** 0.5
+    groups = tuple(max(1, round(mean + spread * (4 * (i + 0.5) / busy - 2))) for i in range(busy))
+    firsts, seconds = (
+        plans(kind, Shape(max(groups), n, k, 1, groups), schedule or _WHOLE, False)
+        for kind, n, k in zip(kinds, (inter, hidden), (hidden, inter))
+    )
+    given = schedule is not None and schedule.tile is not None
+    pairs = [(first, second) for first in firsts for second in seconds if given or first.block.m == second.block.m]
+    return min(pairs, key=lambda pair: pair[0].cycles + pair[1].cycles)
