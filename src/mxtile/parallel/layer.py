@@ -118,7 +118,7 @@ class ExpertParallel(torch.nn.Module):
     def _run(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         channel, device = channel_of(self.group), self.local_experts.down.device
         _, waves, buffer_bytes = self._options
-        start, senders, chosen, outputs, self._computed = 0, channel.ranks, None, [], []
+        start, senders, chosen, out, self._computed = 0, channel.ranks, None, x, []
         while senders:
             # Whatever goes wrong before the opening is announced in it, so that all ranks raise and stay in step.
             header, steps, mine, problem = Header(0, 0, 0, 0, 0, 0), None, None, None
@@ -137,13 +137,16 @@ class ExpertParallel(torch.nn.Module):
                 headers = opening.headers
                 if steps and mine and all(len(set(word)) == 1 for word in headers[:3]):
                     output, experts = finish_round(channel, steps, mine, opening, waves)
-                    outputs.append(output)
+                    if start == 0:
+                        out = output if stop == len(x) else output.new_empty(x.shape)
+                    if out is not output:
+                        out[start:stop] = output
                     self._computed += experts
                     start, senders = stop, sum(headers.more)
                     continue
             self._agree(channel, None if problem else x.dtype, problem)
             chosen = None
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        return out
 
     def forward(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """This rank's [T, H], [T, k], [T, k] to [T, H] in x's dtype. Ids are global; -1 and E contribute nothing."""
