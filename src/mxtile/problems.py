@@ -37,8 +37,9 @@ class Finish(NamedTuple):
 class Matmul(NamedTuple):
     """The rows of `a` [..., M, K] times `w` [..., N, K] transposed, giving a matrix of `rows` rows.
 
-    Alone, every row meets the one matrix of `w`. With `ends`, run i of the rows meets matrix i and bias i, and rows after the last run give zeros. With `batch`,
-    each of its rows names the matrix of `a`, the matrix of `w` and the bias that give the next M rows of output.
+    Alone, every row meets the one matrix of `w`. With `ends`, run i of the rows meets matrix i and bias i, and
+    rows after the last run give zeros. With `batch`, each of its rows names the matrix of `a`, the matrix of `w` and
+    the bias that give the next M rows of output.
     """
 
     a: QuantizedTensor

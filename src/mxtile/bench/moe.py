@@ -14,8 +14,9 @@ from mxtile.bench import workload
 from mxtile.bench.ggml import Ggml
 from mxtile.bench.kt import KINDS, Kt
 from mxtile.bench.race import Case, Timer, timer
-from mxtile.bench.workload import Layer, Run
-from mxtile.formats import get_format
+from mxtile.bench.workload import Layer, Run, arithmetic
+
+Peers = dict[str, Callable[[Layer], Run]]
 
 
 class Contender:
@@ -24,9 +25,9 @@ class Contender:
     def __init__(self, layer: Layer, build: Callable[[Layer], Run]) -> None:
         self.layer, self.runs = layer, [build(layer) for _ in range(layer.copies)]
 
-    def start(self, tokens: int) -> float:
-        """Get ready for this many tokens, and return the error."""
-        batches, runs = self.layer.batches(tokens), self.runs
+    def start(self, tokens: int, skewed: bool = False, wrap: Callable[[Any], Run] | None = None) -> float:
+        """Get ready for this many tokens, through another interface if `wrap` makes one. Return the error."""
+        batches, runs = self.layer.batches(tokens, skewed), [*map(wrap, self.runs)] if wrap else self.runs
         for run in runs[1:]:
             run(*batches[0])
         self.round = timer(lambda i: runs[i % len(runs)](*batches[i % len(batches)]))
@@ -44,11 +45,9 @@ def _in_worker(action: str, *arguments: Any) -> Any:
     torch.set_num_threads(1)  # PyTorch's idle workers would spin against the engine's
 
 
-def engines(
-    format: str, tokens: int, ik: Path | None, llama_cpp: Path | None, kt: Path | None
-) -> dict[str, Callable[[Layer], Run]]:
+def engines(format: str, tokens: int, ik: Path | None, llama_cpp: Path | None, kt: Path | None) -> Peers:
     threads = torch.get_num_threads()
-    found: dict[str, Callable[[Layer], Run]] = {}
+    found: Peers = {}
     for name, folder in (("ik_llama.cpp", ik), ("llama.cpp", llama_cpp)):
         for repack in (True, False) if folder and format == "mxfp4" else ():
             build = partial(Ggml, folder=str(folder), threads=threads, fork=folder is ik, repack=repack)
@@ -58,26 +57,31 @@ def engines(
     return found
 
 
-def cases(name: str, format: str, sizes: Sequence[int], peers: dict[str, Callable[[Layer], Run]]) -> Iterator[Case]:
-    """Each C++ engine lives in a process of its own, since their symbols and thread pools clash."""
-    layer = Layer(name, format)
-    if peers and (layer.hidden % 32 or layer.inter % 32):
-        raise ValueError(f"the C++ engines need sizes that are multiples of 32, got {name}")
-    local = {"mxtile": Contender(layer, workload.ours), "PyTorch bf16": Contender(layer, workload.pytorch)}
-    with ExitStack() as stack:
-        workers = {peer: stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"))) for peer in peers}
+class Field(ExitStack):
+    """All contenders on one layer. Each C++ engine has a process, since their symbols and thread pools clash."""
 
-        def ask(peer: str, *request: Any) -> Any:
-            return workers[peer].submit(_in_worker, *request).result()
-
+    def __init__(self, layer: Layer, peers: Peers) -> None:
+        if peers and (layer.hidden % 32 or layer.inter % 32):
+            raise ValueError(f"the C++ engines need sizes that are multiples of 32, got {layer.name}")
+        super().__init__()
+        self.layer, self.ours, self.pytorch = layer, Contender(layer, workload.ours), Contender(layer, workload.pytorch)
+        self.workers = {peer: self.enter_context(ProcessPoolExecutor(1, get_context("spawn"))) for peer in peers}
         for peer, build in peers.items():
-            ask(peer, "build", name, format, build)
-        for tokens in sizes:
-            errors = {who: contender.start(tokens) for who, contender in local.items()}
-            errors |= {peer: ask(peer, "start", tokens) for peer in peers}
-            timers: dict[str, Timer] = {who: contender.round for who, contender in local.items()}
-            timers |= {peer: partial(ask, peer, "round") for peer in peers}
-            arithmetic = "int8" if get_format(format).element.unit else "bf16"
-            yield Case(
-                f"{name} {format} T={tokens}", timers, layer.operations(tokens), arithmetic, layer.bytes(tokens), errors
-            )
+            self._ask(peer, "build", layer.name, layer.format, build)
+
+    def _ask(self, peer: str, *request: Any) -> Any:
+        return self.workers[peer].submit(_in_worker, *request).result()
+
+    def case(self, tokens: int, skewed: bool = False, wrap: Callable[[Any], Run] | None = None) -> Case:
+        errors = {"mxtile": self.ours.start(tokens, skewed, wrap), "PyTorch bf16": self.pytorch.start(tokens, skewed)}
+        errors |= {peer: self._ask(peer, "start", tokens, skewed) for peer in self.workers}
+        timers: dict[str, Timer] = {"mxtile": self.ours.round, "PyTorch bf16": self.pytorch.round}
+        timers |= {peer: partial(self._ask, peer, "round") for peer in self.workers}
+        layer = self.layer
+        work = layer.operations(tokens), arithmetic(layer.format), layer.bytes(tokens, skewed)
+        return Case(f"{layer.name} {layer.format} T={tokens}", timers, *work, errors)
+
+
+def cases(name: str, format: str, sizes: Sequence[int], peers: Peers) -> Iterator[Case]:
+    with Field(Layer(name, format), peers) as field:
+        yield from map(field.case, sizes)

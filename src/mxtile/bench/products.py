@@ -19,7 +19,7 @@ SHAPES = ((4096, 4096), (14336, 2048), (2048, 14336))  # N and K
 _WEIGHTS = ("mxfp4", "int4", "nvfp4", "int8", "mxfp8", "fp8", "fp8_block", "mxfp6", "mxfp6_e3m2", "hif8", "bf16")
 
 
-def _copies(w: Any) -> list[Any]:
+def copies(w: Any) -> list[Any]:
     """Enough of some weights that, taken in turn, they always come from memory."""
     count = -(-past_the_caches() // w.nbytes)
     if isinstance(w, torch.Tensor):
@@ -28,8 +28,8 @@ def _copies(w: Any) -> list[Any]:
     return [all_of_them[i] for i in range(count)]
 
 
-def _cycling(function: Callable[[Any], object], weights: list[Any]) -> Timer:
-    for w in weights[:64]:
+def cycling(function: Callable[[Any], object], weights: list[Any]) -> Timer:
+    for w in weights:
         function(w)
     return timer(lambda i: function(weights[i % len(weights)]))
 
@@ -41,14 +41,14 @@ def _times(a: Any, w: Any) -> Any:
 def int8(shapes: Shapes) -> Iterator[Case]:
     for n, k in shapes:
         w = mxtile.quantize(torch.randn(n, k), "int8")
-        packed, plain = _copies(w), _copies(w.codes)
+        packed, plain = copies(w), copies(w.codes)
         unpacked = [QuantizedTensor.from_parts(codes, w.scales, "int8") for codes in plain]
         for m in (1, 16, 1024):
             a = mxtile.quantize(torch.randn(m, k), "int8")
             contenders = {
-                "mxtile": _cycling(partial(_times, a), packed),
-                "mxtile, not packed": _cycling(partial(_times, a), unpacked),
-                "torch._int_mm, unscaled": _cycling(partial(lambda a, w: torch._int_mm(a, w.T), a.codes), plain),
+                "mxtile": cycling(partial(_times, a), packed),
+                "mxtile, not packed": cycling(partial(_times, a), unpacked),
+                "torch._int_mm, unscaled": cycling(partial(lambda a, w: torch._int_mm(a, w.T), a.codes), plain),
             }
             yield Case(f"int8 × int8 {m}×{n}×{k}", contenders, 2 * m * n * k, "int8", w.nbytes)
 
@@ -56,16 +56,16 @@ def int8(shapes: Shapes) -> Iterator[Case]:
 def linear(shapes: Shapes) -> Iterator[Case]:
     for n, k in shapes:
         values = torch.randn(n, k).bfloat16()
-        plain = _copies(values)
+        plain = copies(values)
         for format in _WEIGHTS:
             w = mxtile.quantize(values, format)
-            packed = _copies(w)
+            packed = copies(w)
             for inputs in ("auto", None) if format in ("mxfp4", "int4", "int8") else ("auto",):
                 arithmetic = "int8" if inputs and w.format.element.unit else "bf16"
                 for m in (1, 256):
                     x = torch.randn(m, k).bfloat16()
-                    ours = _cycling(partial(mxtile.linear, x, input_format=inputs), packed)
-                    contenders = {"mxtile": ours, "PyTorch bf16": _cycling(partial(F.linear, x), plain)}
+                    ours = cycling(partial(mxtile.linear, x, input_format=inputs), packed)
+                    contenders = {"mxtile": ours, "PyTorch bf16": cycling(partial(F.linear, x), plain)}
                     yield Case(
                         f"{format}, inputs {inputs} {m}×{n}×{k}", contenders, 2 * m * n * k, arithmetic, w.nbytes
                     )
@@ -74,12 +74,12 @@ def linear(shapes: Shapes) -> Iterator[Case]:
 def plain(shapes: Shapes) -> Iterator[Case]:
     for n, k in shapes[:1]:
         for dtype in (torch.float32, torch.bfloat16, torch.float16):
-            weights = _copies(torch.randn(n, k).to(dtype))
+            weights = copies(torch.randn(n, k).to(dtype))
             for m in (1, 16, 256):
                 x = torch.randn(m, k).to(dtype)
                 contenders = {
-                    "mxtile": _cycling(partial(_times, x), weights),
-                    "torch.matmul": _cycling(partial(F.linear, x), weights),
+                    "mxtile": cycling(partial(_times, x), weights),
+                    "torch.matmul": cycling(partial(F.linear, x), weights),
                 }
                 yield Case(f"{str(dtype).removeprefix('torch.')} {m}×{n}×{k}", contenders)
 
@@ -102,9 +102,9 @@ def grouped(_: Shapes) -> Iterator[Case]:
         a, counts = mxtile.quantize(torch.randn(m, k), "int8"), [m // experts] * experts
         ours = partial(mxtile.grouped_matmul, a, counts=counts, activation=mxtile.SwiGLU(), out_format="int8")
         contenders = {
-            "mxtile": _cycling(ours, [packed]),
-            "mxtile, not packed": _cycling(ours, [w]),
-            "PyTorch operators": _cycling(partial(_grouped_in_pytorch, a, rows=counts[0]), [w]),
+            "mxtile": cycling(ours, [packed]),
+            "mxtile, not packed": cycling(ours, [w]),
+            "PyTorch operators": cycling(partial(_grouped_in_pytorch, a, rows=counts[0]), [w]),
         }
         yield Case(
             f"grouped int8 + SwiGLU + int8, {experts} × {m // experts}×{n}×{k}",
@@ -118,9 +118,9 @@ def grouped(_: Shapes) -> Iterator[Case]:
 def quantize(_: Shapes) -> Iterator[Case]:
     x = torch.randn(4096, 4096).bfloat16()
     for format, element in (("mxfp8", torch.float8_e4m3fn), ("mxfp4", torch.float4_e2m1fn_x2)):
-        contenders = {"mxtile": _cycling(partial(mxtile.quantize, format=format), [x])}
+        contenders = {"mxtile": cycling(partial(mxtile.quantize, format=format), [x])}
         if find_spec("torchao"):
             from torchao.prototype.mx_formats.mx_tensor import to_mx
 
-            contenders["torchao"] = _cycling(partial(to_mx, elem_dtype=element, block_size=32), [x])
+            contenders["torchao"] = cycling(partial(to_mx, elem_dtype=element, block_size=32), [x])
         yield Case(f"quantize 4096² bf16 to {format}", contenders)

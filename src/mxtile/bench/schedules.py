@@ -62,3 +62,8 @@ def utilisation(workers: int, shapes: int) -> dict[str, float]:
         if -(-m // 256) * -(-n // 256) * -(-k // 128) >= 8 * workers:
             chosen.append(shape)
     return {s: mean(plan(m, n, k, workers, s).utilisation for m, n, k in chosen) for s in ("auto", "data_parallel")}
+
+
+def measure(rounds: int) -> dict[str, dict[str, Any]]:
+    counted = {f"mean utilisation of {workers} workers": utilisation(workers, 1000) for workers in (32, 132)}
+    return {"auto's time over the best fixed schedule's": regret(200, rounds), **counted}

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from statistics import median
 
 import torch
 
@@ -26,15 +27,13 @@ def first_call() -> float:
     return time.perf_counter() - start
 
 
-def measure() -> dict[str, float]:
+def measure(rounds: int) -> dict[str, dict[str, object]]:
     command = [sys.executable, "-c", f"from {__name__} import first_call; print(first_call())"]
     with tempfile.TemporaryDirectory() as folder:
         environment = os.environ | {"MXTILE_CACHE_DIR": folder}
         cold, cached = (float(subprocess.check_output(command, env=environment)) for _ in range(2))
     experts, batch = _small_layer(32)
-    call = 1e6 * timer(lambda _: experts(*batch))()
-    return {
-        "first call, cold (s)": cold,
-        "first call, from the cache (s)": cached,
-        "a call that does almost nothing (µs)": call,
-    }
+    one_round = timer(lambda _: experts(*batch))
+    call = 1e6 * median(one_round() for _ in range(rounds))
+    first = {"first call, cold (s)": cold, "first call, from the cache (s)": cached}
+    return {"startup": {**first, "a call that does almost nothing (µs)": call}}

@@ -1,6 +1,7 @@
 """One MoE layer's weights and inputs: the same work for every contender."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -27,6 +28,10 @@ LAYERS = {
     "qwen3-30b": Sizes(2048, 768, 128, 8),
     "granite-1b": Sizes(1024, 512, 32, 8),
     "olmoe": Sizes(2048, 1024, 64, 8),
+    "glm-4.5-air": Sizes(4096, 1408, 128, 8),
+    "mixtral": Sizes(4096, 14336, 8, 2),
+    "deepseek-v3": Sizes(7168, 2048, 256, 8),
+    "deepseek-v4": Sizes(4096, 2048, 256, 6),
 }
 
 
@@ -41,6 +46,12 @@ def sizes_of(name: str) -> Sizes:
     return LAYERS[name]
 
 
+def arithmetic(format: str | mxtile.Format) -> str:
+    """The dot instruction that weights in this format meet bfloat16 inputs with."""
+    element = mxtile.get_format(format).element
+    return "int8" if element.unit else "float32" if element.name in ("fp16", "fp32") else "bf16"
+
+
 def stacked(q: QuantizedTensor, count: int) -> QuantizedTensor:
     """Copies of a matrix, each in memory of its own."""
     codes, scales = (t if t is None else bits(t).repeat(count, 1, 1).view(t.dtype) for t in (q.codes, q.scales))
@@ -52,7 +63,7 @@ class Layer:
 
     def __init__(self, name: str, format: str) -> None:
         self.hidden, self.inter, self.experts, self.top_k = sizes_of(name)
-        self.format, rng = format, torch.Generator().manual_seed(0)
+        self.name, self.format, rng = name, format, torch.Generator().manual_seed(0)
         # int4 as Kimi K2 stores it, which kt-kernel reads.
         options = {"block": (1, 32), "scale_dtype": torch.bfloat16} if format == "int4" else {}
         self.gate_up, self.down = (
@@ -62,18 +73,20 @@ class Layer:
         self.expert_bytes = self.gate_up.nbytes + self.down.nbytes
         self.copies = min(64, -(-past_the_caches() // (self.experts * self.expert_bytes)))
 
-    def batches(self, tokens: int) -> list[Batch]:
+    def batches(self, tokens: int, skewed: bool = False) -> list[Batch]:
+        """Skewed routing sends nearly every token to one expert, and the rest mostly to a few."""
         rng, batches = torch.Generator().manual_seed(tokens), []
         for _ in range(61 if tokens < 64 else 3):
-            scores, ids = torch.randn(tokens, self.experts, generator=rng).topk(self.top_k)
+            favour = -3 * (torch.randperm(self.experts, generator=rng) + 1).log() if skewed else 0
+            scores, ids = (torch.randn(tokens, self.experts, generator=rng) + favour).topk(self.top_k)
             batches.append((torch.randn(tokens, self.hidden, generator=rng).bfloat16(), ids, scores.softmax(-1)))
         return batches
 
     def operations(self, tokens: int) -> int:
         return 6 * tokens * self.top_k * self.hidden * self.inter
 
-    def bytes(self, tokens: int) -> float:
-        batches = self.batches(tokens)
+    def bytes(self, tokens: int, skewed: bool = False) -> float:
+        batches = self.batches(tokens, skewed)
         return self.expert_bytes * sum(len(ids.unique()) for _, ids, _ in batches) / len(batches)
 
     def error(self, run: Run, tokens: int) -> float:
@@ -86,6 +99,21 @@ class Layer:
 
 def ours(layer: Layer) -> Run:
     return mxtile.nn.Experts(stacked(layer.gate_up, layer.experts), stacked(layer.down, layer.experts))
+
+
+def as_function(experts: mxtile.nn.Experts) -> Run:
+    return partial(mxtile.moe, gate_up=experts.gate_up, down=experts.down)
+
+
+def in_transformers(experts: mxtile.nn.Experts, top_k: int) -> Run:
+    """Inside Qwen3's MoE block, whose own router chooses the experts."""
+    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeConfig, Qwen3MoeSparseMoeBlock
+
+    sizes = {"hidden_size": experts.hidden_size, "num_experts": experts.num_experts, "num_experts_per_tok": top_k}
+    block = Qwen3MoeSparseMoeBlock(Qwen3MoeConfig(**sizes, moe_intermediate_size=1, norm_topk_prob=True)).bfloat16()
+    torch.nn.init.normal_(block.gate.weight, std=experts.hidden_size**-0.5)
+    block.experts = experts
+    return lambda x, *_: block(x[None])[0]
 
 
 def pytorch(layer: Layer) -> Run:

@@ -2,6 +2,8 @@ import json
 from collections.abc import Iterator
 from dataclasses import asdict
 from enum import StrEnum
+from importlib import import_module
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,12 +11,12 @@ import torch
 import typer
 from rich.table import Table
 
-from mxtile.bench import limits, moe, products, schedules, startup
+from mxtile.bench import limits, moe, products, schedules, sweep
 from mxtile.bench.race import Case, Result, race
 from mxtile.bench.workload import LAYERS, sizes_of
 from mxtile.cli.console import err, facts, out
 from mxtile.cli.info import describe
-from mxtile.formats import get_format
+from mxtile.formats import FORMATS, get_format
 
 
 class Suite(StrEnum):
@@ -26,6 +28,15 @@ class Suite(StrEnum):
     quantize = "quantize"
     schedules = "schedules"
     startup = "startup"
+    sweep = "sweep"
+    model = "model"
+    load = "load"
+    parallel = "parallel"
+    gpu = "gpu"
+
+
+# These have a module whose `measure` returns tables of facts.
+_MEASURED = Suite.schedules, Suite.startup, Suite.model, Suite.load, Suite.parallel, Suite.gpu
 
 
 def table(results: list[Result]) -> Table:
@@ -70,7 +81,10 @@ def bench(
         list[str] | None, typer.Option(help=f"{', '.join(LAYERS)}, or hidden,intermediate,experts,top-k.")
     ] = None,
     tokens: Annotated[list[int] | None, typer.Option(min=1, help="1, 16 and 512 by default.")] = None,
-    format: Annotated[str, typer.Option(help="Of the experts.")] = "mxfp4",
+    format: Annotated[list[str] | None, typer.Option(help="mxfp4 by default, and all for the sweep.")] = None,
+    operator: Annotated[list[str] | None, typer.Option(help=f"To sweep: {', '.join(sweep.OPERATORS)}.")] = None,
+    seed: Annotated[int, typer.Option(help="Of the sweep's shapes.")] = 0,
+    model: Annotated[str, typer.Option(help="For the model suite.")] = "ibm-granite/granite-3.1-1b-a400m-instruct",
     shape: Annotated[list[str] | None, typer.Option(help="N,K of the dense products.")] = None,
     ik: Annotated[Path | None, _folder("ik_llama.cpp's libggml.so")] = None,
     llama_cpp: Annotated[Path | None, _folder("llama.cpp's libggml-cpu.so")] = None,
@@ -81,18 +95,26 @@ def bench(
     """Time mxtile beside its peers and this machine's limits. Options that take a list can be repeated."""
     suites, layers, sizes = suites or [Suite.moe], layer or list(LAYERS)[:3], tokens or [1, 16, 512]
     shapes = [_shape(text) for text in shape] if shape else products.SHAPES
-    get_format(format, argument="--format")
+    for name in format or ():
+        get_format(name, argument="--format")
+    if unknown := set(operator or ()) - set(sweep.OPERATORS):
+        raise ValueError(f"--operator must be one of {', '.join(sweep.OPERATORS)}; got {unknown.pop()!r}")
     for name in layers:
         sizes_of(name)
+
+    def engines(format: str) -> moe.Peers:
+        return moe.engines(format, max(*sizes, *sweep.TOKENS), ik, llama_cpp, kt)
 
     def cases() -> Iterator[Case]:
         for suite in suites:
             if suite == Suite.moe:
-                for name in layers:
-                    yield from moe.cases(name, format, sizes, moe.engines(format, max(sizes), ik, llama_cpp, kt))
+                for name, each in product(layers, format or ["mxfp4"]):
+                    yield from moe.cases(name, each, sizes, engines(each))
+            elif suite == Suite.sweep:
+                yield from sweep.Sweep(seed, engines).cases(operator or sweep.OPERATORS, format or list(FORMATS))
             elif suite == Suite.schedules:
                 yield from schedules.long_k()
-            elif suite != Suite.startup:
+            elif suite not in _MEASURED:
                 yield from getattr(products, suite)(shapes)
 
     results: list[Result] = []
@@ -103,14 +125,10 @@ def bench(
         for case in cases():
             status.update(case.name)
             results += race(case, rounds)
-        if Suite.schedules in suites:
-            status.update("Random shapes")
-            sections["auto's time over the best fixed schedule's"] = schedules.regret(200, rounds)
-            sections |= {
-                f"mean utilisation of {workers} workers": schedules.utilisation(workers, 1000) for workers in (32, 132)
-            }
-        if Suite.startup in suites:
-            sections["startup"] = startup.measure()
+        for suite in (suite for suite in suites if suite in _MEASURED):
+            status.update(suite)
+            options = {"model": model} if suite == Suite.model else {}
+            sections |= import_module(f"mxtile.bench.{suite}").measure(rounds, **options)
     if as_json:
         print(json.dumps(sections | {"results": [asdict(result) for result in results]}, indent=1))
         return

@@ -18,7 +18,7 @@ _parallel = getattr(_runtime, "GOMP_parallel", None)
 if _parallel is not None:
     _parallel.argtypes, _parallel.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
 
-RELAX = ctypes.cast(_runtime.sched_yield, ctypes.c_void_p).value or 0
+RELAX = ctypes.cast(getattr(_runtime, "sched_yield", 0), ctypes.c_void_p).value or 0
 
 
 @cache

@@ -16,6 +16,8 @@ from mxtile.schedule.options import Schedule, checked
 from mxtile.tensor import QuantizedTensor, relayout
 from mxtile.tensor.dtypes import PLAIN, check_tensor
 
+MAX_BATCH = 1 << 24
+
 
 @operator(blanks.matmul)
 def matmul(
@@ -59,6 +61,8 @@ def matmul(
         raise ValueError(
             f"the leading axes of a and b must broadcast, got shapes {list(left.shape)} and {list(right.shape)}"
         ) from None
+    if right.ndim > 2 and prod(leading) > MAX_BATCH:
+        raise ValueError(f"a batch must have at most {MAX_BATCH} matrices, got shape {list(leading)}")
     shape = (*leading, *left.shape[-2:-1], *(right.shape[-1:] if right.ndim > 1 else ()))
     left = left if left.ndim > 1 else relayout.reshaped(left, (1, len(left)))
     w = right.mT if right.ndim > 1 else relayout.reshaped(right, (1, len(right)))

@@ -40,7 +40,7 @@ def route(
     top_groups = groups if top_groups is None else top_groups
     _check_count("top_groups", top_groups, groups)
     _check_count("top_k", top_k, experts // groups * top_groups)
-    if not isinstance(scale, int | float) or not math.isfinite(scale):
+    if not isinstance(scale, int | float) or not abs(scale) < 2.0**127:
         raise ValueError(f"scale must be a finite number, got {scale!r}")
 
     logits = logits.float()
@@ -62,7 +62,7 @@ def route(
     weights = scores.gather(-1, ids)
     if renormalize:
         weights = weights / weights.sum(-1, keepdim=True).clamp_min(torch.finfo(torch.float32).tiny)
-    return ids, weights if scale == 1 else weights * scale
+    return ids, weights if scale == 1 else weights * float(scale)
 
 
 def _check_count(name: str, count: int, most: int) -> None:

@@ -11,6 +11,7 @@ from mxtile.formats.elements import Element
 FLOATS = {torch.float32: elements.FP32, torch.bfloat16: elements.BF16, torch.float16: elements.FP16}
 PLAIN = {**FLOATS, torch.int32: elements.INT32}
 FLOAT_FORMATS = {dtype: FORMATS[element.name] for dtype, element in FLOATS.items()}
+MAX_AXIS = 1 << 31
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
@@ -35,6 +36,8 @@ def check_tensor(name: str, value: Any, dtypes: Collection[torch.dtype], device:
         check_dtype(f"{name}'s dtype", value.dtype, dtypes)
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{name} must be a dense tensor, got a {'nested' if value.is_nested else value.layout} one")
+    if value.ndim and max(value.shape) >= MAX_AXIS:
+        raise ValueError(f"{name} must have axes shorter than 2^31, got shape {list(value.shape)}")
     if device is not None:
         check_device(name, value.device, device)
 

@@ -1,4 +1,4 @@
-"""A whole MoE layer: sort, stage, both products and the combine, from one queue of work with no barrier between experts."""
+"""A whole MoE layer: sort, stage, both products and the combine, from one queue with no barrier between experts."""
 
 from mxtile.cpu.drivers.native import add, call, clear, native, read, wait, word, write
 from mxtile.cpu.drivers.tile import accumulate, convert, finish, k_block, moved, nothing, panel_memory, plain

@@ -49,8 +49,13 @@ def integer_words(isa: Isa, core: Core, element: Element, raw: Value, shift: Val
     return words
 
 
-def float_words(isa: Isa, core: Core, element: Element, raw: Value, zero_point: Value | None) -> list[Value]:
-    """float32 values, or pairs of bfloat16, in which every element type of up to 8 bits is exact."""
+def float_words(
+    isa: Isa, core: Core, element: Element, raw: Value, zero_point: Value | None, lowered: bool
+) -> list[Value]:
+    """float32 values, or pairs of bfloat16, in which every element type of up to 8 bits is exact.
+
+    If they are to be `lowered`, every zero is negative.
+    """
     count = 32 // element.bits // core.depth
     if zero_point is None and element.bits <= 8:
         table = _negative_zeros(element)
@@ -63,6 +68,7 @@ def float_words(isa: Isa, core: Core, element: Element, raw: Value, zero_point: 
     if element == BF16:
         return _from_pairs(core, [raw])
     singles = [numerics.decode(isa, element, raw >> shift) for shift in range(0, 32, element.bits)]
+    singles = [where(x.equals(0.0), -0.0, x) for x in singles] if lowered else singles
     words = [(x if zero_point is None else x - zero_point).view(U32) for x in singles]
     return words if core.depth == 1 else [words[j] >> 16 | words[j + count] for j in range(count)]
 

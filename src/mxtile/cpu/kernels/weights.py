@@ -102,7 +102,8 @@ class _PackedStep:
             decoded = (word for raw in lines for word in decode.integer_words(self.isa, core, element, raw, shift))
             return self.isa.arrange(core, decoded)
         zero = self._zero_at(self.k).to(F32) if self.encoding.zero_points and self.pairing.dots else None
-        words = (word for raw in lines for word in decode.float_words(self.isa, core, element, raw, zero))
+        lowered = shift is not None
+        words = (word for raw in lines for word in decode.float_words(self.isa, core, element, raw, zero, lowered))
         if shift is not None:
             return map(decode.lowering(shift), words)
         return words if self.pairing.dots else self._dequantized(words, k, count)

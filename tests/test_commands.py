@@ -1,0 +1,81 @@
+"""The commands that need no model."""
+
+import json
+import sys
+
+import pytest
+from matplotlib.image import imread
+
+from mxtile import cli
+from mxtile.bench import limits, products, sweep, workload
+from mxtile.cpu import isa
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    monkeypatch.setenv("COLUMNS", "200")
+    for module in (limits, products, workload):
+        monkeypatch.setattr(module, "past_the_caches", lambda: 4 << 20)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["mxtile", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit:
+            cli.main()
+        return exit.value.code or 0, *capsys.readouterr()
+
+    return run
+
+
+def test_info_names_the_instruction_set(command):
+    code, out, _ = command("info")
+    assert code == 0 and isa.current().name in out
+
+
+def test_demo_checks_and_times_a_layer(command):
+    code, out, _ = command("demo", "--layer", "256,128,8,2")
+    assert code == 0 and "matches the reference" in out and "PyTorch" in out
+
+
+def test_plan_prints_the_alternatives_and_draws_without_overwriting(command, tmp_path):
+    picture = tmp_path / "plan.png"
+    code, out, _ = command("plan", 700, 700, 8192, "--workers", 8, "--plot", picture)
+    assert code == 0 and all(name in out for name in ("auto", "data_parallel", "split_k", "stream_k", "utilisation"))
+    assert imread(picture).std() > 0.1
+    code, _, err = command("plan", 1, 1, 1, "--plot", picture)
+    assert code == 1 and "already exists" in err and imread(picture).std() > 0.1
+
+
+def test_bench_reports_json(command):
+    code, out, _ = command("bench", "--layer", "256,128,8,2", "--tokens", 3, "--rounds", 1, "--json")
+    report = json.loads(out)
+    ours, peer = report["results"]
+    assert code == 0 and report["limits"]["memory (GB/s)"] > 0
+    assert (ours["contender"], ours["ratio"], peer["contender"]) == ("mxtile", 1, "PyTorch bf16")
+    assert 0 < ours["error"] < 0.02 and ours["of_limit"] > 0
+
+
+def test_the_sweep_covers_every_operator_and_interface(command, monkeypatch):
+    monkeypatch.setattr(sweep.Sweep, "_sizes", lambda _: sweep.Sizes(512, 256, 4, 2))
+    monkeypatch.setattr(sweep, "TOKENS", (1, 5))
+    monkeypatch.setattr(sweep, "_compiled", lambda f: sweep.torch.compile(f, fullgraph=True, backend="eager"))
+    code, out, _ = command("bench", "sweep", "--format", "mxfp4", "--rounds", 1, "--json")
+    rows = {row["case"].split(",")[0] for row in json.loads(out)["results"] if row["of_limit"]}
+    assert code == 0 and rows >= {"moe transformers", "linear module", "matmul torch.compile", "pack"}
+    assert len(rows) == 15
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["plan", 0, 1, 1], "range"),
+        (["plan", 1, 1, 1, "--format", "[bold]fp3"], "'[bold]fp3'"),
+        (["plan", 10**6, 10**6, 10**9], "at most"),
+        (["demo", "--layer", "tiny"], "'tiny'"),
+        (["bench", "--shape", "1,x"], "--shape"),
+        (["bench", "sweep", "--operator", "add"], "'add'"),
+        (["frobnicate"], "frobnicate"),
+    ],
+)
+def test_bad_input_gets_one_line(command, arguments, cause):
+    code, _, err = command(*arguments)
+    assert code and err.count("\n") == 1 and cause in err
