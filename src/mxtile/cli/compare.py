@@ -39,7 +39,7 @@ def compare(
 ) -> None:
     """Measure perplexity, and KL divergence from the original. Options that take a list can be repeated."""
     inputs = Recipe.checked(None, input_format=options.unless_none(input_format)).input_format
-    candidates = {name: {"name_or_path": name} for name in checkpoint or ()}
+    candidates: dict[str, dict[str, Any]] = {name: {"name_or_path": name} for name in checkpoint or ()}
     candidates |= _candidates(model, quantize or [], dense, rule or ["floor"])
     if not candidates:
         raise ValueError("there is nothing to compare with: give --checkpoint, --quantize or --dense")

@@ -1,13 +1,19 @@
+import math
+import os
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 import torch
+import torch.distributed as dist
 import typer
 
 import mxtile
 from mxtile.cli import options
 from mxtile.cli.console import err
+from mxtile.models import serve
 
 
 def _streamer(tokenizer: Any, times: list[float]) -> Any:
@@ -25,6 +31,26 @@ def _streamer(tokenizer: Any, times: list[float]) -> Any:
     return Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
 
+@contextmanager
+def _ranks() -> Iterator[int | None]:
+    """This process's rank, if torchrun started several."""
+    if not dist.is_torchelastic_launched() or os.environ.get("WORLD_SIZE") == "1":
+        yield None
+        return
+    dist.init_process_group("gloo")
+    try:
+        yield dist.get_rank()
+    finally:
+        dist.destroy_process_group()
+
+
+def _encode(tokenizer: Any, prompt: str, chat: bool) -> torch.Tensor:
+    if not (chat and tokenizer.chat_template):
+        return tokenizer(prompt, return_tensors="pt")["input_ids"]
+    messages = [{"role": "user", "content": prompt}]
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+
+
 def run(
     model: options.Model,
     prompt: str,
@@ -38,11 +64,13 @@ def run(
     chat: Annotated[bool, typer.Option(help="Wrap the prompt in the model's chat template, if it has one.")] = True,
     trust_remote_code: options.Trust = False,
 ) -> None:
-    """Stream a MoE model's answer to a prompt."""
+    """Stream a MoE model's answer to a prompt. Under torchrun, the ranks share the experts."""
     if not prompt:
         raise ValueError("the prompt is empty")
+    if not math.isfinite(temperature):
+        raise ValueError(f"--temperature must be finite, got {temperature}")
     quantize, dense, inputs_as = map(options.unless_none, (quantize, dense, input_format))
-    with options.quietly():
+    with options.quietly(), _ranks() as rank, torch.inference_mode():
         from mxtile.models.configs import read_tokenizer
 
         settings: dict[str, Any] = {
@@ -51,31 +79,28 @@ def run(
             "dtype": dtype,
             "trust_remote_code": trust_remote_code,
         }
-        loaded = mxtile.from_pretrained(model, quantize, inputs_as, **settings)
+        loaded = mxtile.from_pretrained(model, quantize, inputs_as, expert_parallel=rank is not None, **settings)
         tokenizer = read_tokenizer(model, trust_remote_code)
-    if chat and tokenizer.chat_template:
-        inputs = tokenizer.apply_chat_template(
-            [{"role": "user", "content": prompt}], add_generation_prompt=True, return_tensors="pt"
-        )
-    else:
-        inputs = tokenizer(prompt, return_tensors="pt")
-    length, context = (
-        inputs["input_ids"].shape[1],
-        getattr(loaded.config.get_text_config(), "max_position_embeddings", None),
-    )
-    if not length:
-        raise ValueError(f"{model} has no tokenizer that can read the prompt")
-    if context and length >= context:
-        raise ValueError(f"the prompt has {length} tokens, and the model's context holds {context}")
+        ids = _encode(tokenizer, prompt, chat)
+        length, context = ids.shape[1], getattr(loaded.config.get_text_config(), "max_position_embeddings", None)
+        if not length:
+            raise ValueError(f"{model} has no tokenizer that can read the prompt")
+        if context and length >= context:
+            raise ValueError(f"the prompt has {length} tokens, and the model's context holds {context}")
+        if rank:
+            serve(loaded)  # the warm-up
+            serve(loaded)
+            return
 
-    times: list[float] = []
-    sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-    with torch.inference_mode():
+        def generate(ids: torch.Tensor, **how: Any) -> None:
+            sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+            loaded.generate(ids, attention_mask=torch.ones_like(ids), **sampling, **how)
+
         with err.status("Preparing kernels"):
-            loaded(inputs["input_ids"][:, :1])
+            generate(ids[:, :24], max_new_tokens=2, eos_token_id=None)
+        times: list[float] = []
         room = min(max_tokens, context - length) if context else max_tokens
-        ids, mask = inputs["input_ids"], inputs.get("attention_mask")
-        loaded.generate(ids, attention_mask=mask, max_new_tokens=room, streamer=_streamer(tokenizer, times), **sampling)
+        generate(ids, max_new_tokens=room, streamer=_streamer(tokenizer, times))
     report = f"prompt: {length} tokens, {length / (times[1] - times[0]):.1f} tokens/s; answer: {len(times) - 1} tokens"
     err.print(
         report + (f", {(len(times) - 2) / (times[-1] - times[1]):.1f} tokens/s" if len(times) > 2 else ""),

@@ -27,19 +27,25 @@ def from_pretrained(
     dense: str | Format | None = None,
     rule: str = "floor",
     experts_device: torch.device | str | None = None,
+    shortcuts: bool = True,
+    expert_parallel: "bool | torch.distributed.ProcessGroup" = False,
     **transformers_kwargs: Any,
 ) -> Any:
     """An ordinary transformers model whose experts and quantized dense layers stay packed.
 
     `quantize` names a format for a float checkpoint's experts, and `dense` one for the dense layers and output head
     that are not quantized yet. Each is quantized as it is read; `rule` picks MX scales. `experts_device` keeps the
-    experts on one device, wherever the rest of the model is or goes.
+    experts on one device, wherever the rest of the model is or goes. `shortcuts=False` leaves norms, routers and
+    attention to the family's own code, even for inference on the CPU.
+
+    With `expert_parallel`, True or a process group, each rank reads and holds only its share of the experts. Loading
+    and `generate` are then collective; see also `serve`.
     """
     require_transformers()
     from mxtile.models.loading import load
 
-    recipe = Recipe.checked(quantize, dense, rule, input_format, experts_device)
-    return load(os.fspath(name_or_path), recipe, transformers_kwargs)
+    recipe = Recipe.checked(quantize, dense, rule, input_format, experts_device, shortcuts)
+    return load(os.fspath(name_or_path), recipe, expert_parallel, transformers_kwargs)
 
 
 def quantize_model(
@@ -50,9 +56,20 @@ def quantize_model(
     dense: str | Format | None = None,
     rule: str = "floor",
     experts_device: torch.device | str | None = None,
+    shortcuts: bool = True,
 ) -> Any:
     """Quantize a transformers model in place, and return it. The arguments are those of `from_pretrained`."""
     require_transformers()
     from mxtile.models.replacing import quantize_in_place
 
-    return quantize_in_place(model, Recipe.checked(quantize, dense, rule, input_format, experts_device))
+    return quantize_in_place(model, Recipe.checked(quantize, dense, rule, input_format, experts_device, shortcuts))
+
+
+def serve(model: Any) -> None:
+    """Run this rank's experts for the other ranks' tokens, until every rank is serving.
+
+    `generate` ends by doing this. Call it on a rank that has no prompt, or has made its last call of the model.
+    """
+    from mxtile.models import sharding
+
+    sharding.serve(model)

@@ -190,6 +190,11 @@ class Contents:
     def _kind(self, stored: Stored) -> Any:
         return stored.layout, stored.layout and self.checkpoint.entries[stored.parts[stored.layout.scales]].dtype
 
+    def require_experts(self) -> None:
+        """For work that cannot leave any layer's experts to transformers."""
+        if left := [name for name, layer in self._experts.items() if layer not in self.layers]:
+            raise ValueError(f"{self.checkpoint.name} lacks the weights of {left[0]}, or stores them rearranged")
+
     def pieces(self, name: str) -> list[Stored]:
         """What the checkpoint has for one of the model's parameters."""
         return list(self._pieces.get(name, {}).values())

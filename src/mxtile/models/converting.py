@@ -11,7 +11,7 @@ import torch
 from mxtile.formats import Format
 from mxtile.models import folders
 from mxtile.models.configs import open_checkpoint
-from mxtile.models.layers import Layer, expert_layers
+from mxtile.models.layers import Layer
 from mxtile.models.names import on_disk
 from mxtile.models.recipe import Recipe
 from mxtile.models.saving import Output, Saver
@@ -36,8 +36,7 @@ class Conversion:
         self._out, self._overwrite, self._recipe = out, overwrite, recipe
         self._opened = opened = open_checkpoint(name, recipe, options)
         contents, model = opened.contents, opened.skeleton
-        if left := [layer for layer in expert_layers(model) if layer not in contents.layers]:
-            raise ValueError(f"{name} lacks the weights of {left[0].name}, or stores them rearranged")
+        contents.require_experts()
         self.outputs = [Output(layer, contents.formats(layer), contents.asymmetric(layer)) for layer in contents.layers]
         if not any(self._changes(output.layer, key) for output in self.outputs for key in output.layer.matrices):
             raise ValueError(f"{name} has nothing left to quantize in this way")

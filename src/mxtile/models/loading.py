@@ -6,14 +6,17 @@ from typing import Any
 import torch
 from transformers.utils import logging
 
-from mxtile.models.configs import open_checkpoint, read_generation_config
+from mxtile.models.configs import Opened, open_checkpoint, read_generation_config
+from mxtile.models.contents import no_experts
 from mxtile.models.hooks import Settings, attach
 from mxtile.models.layers import Layer
 from mxtile.models.modules import build
 from mxtile.models.names import pattern
 from mxtile.models.recipe import Recipe
-from mxtile.models.replacing import quantize_rest, replace
+from mxtile.models.replacing import add_shortcuts, quantize_rest, replace
+from mxtile.models.sharding import ShardedExperts, keep_in_step
 from mxtile.ops.operands import Operand
+from mxtile.parallel import share
 
 
 def _device_near(model: torch.nn.Module, name: str) -> torch.device:
@@ -35,10 +38,20 @@ def _check_report(name: str, report: dict[str, Any]) -> None:
         raise ValueError(f"{key} must have shape {list(expected)}, got {list(found)}")
 
 
-def load(name: str, recipe: Recipe, options: dict[str, Any]) -> Any:
+def _shares(opened: Opened, group: Any) -> dict[str, range]:
+    """This rank's experts in each layer."""
+    opened.contents.require_experts()
+    if not (layers := [layer for layer in opened.contents.layers if layer.activation]):
+        raise no_experts(opened.skeleton)
+    return {layer.name: share(layer.experts, group) for layer in layers}
+
+
+def load(name: str, recipe: Recipe, expert_parallel: Any, options: dict[str, Any]) -> Any:
     wants_report = options.pop("output_loading_info", False)
     opened = open_checkpoint(name, recipe, options)
     contents = opened.contents
+    group = None if expert_parallel is True else expert_parallel
+    shares = _shares(opened, group) if expert_parallel else {}
     keys = [*contents.keys(contents.parameters), *contents.unused]
     stems = {pattern(key.rpartition(".")[0]) for key in keys}
     known = {pattern(each.rpartition(".")[0]) for each in contents.parameters}
@@ -65,9 +78,15 @@ def load(name: str, recipe: Recipe, options: dict[str, Any]) -> Any:
         return tensor.to(opened.options["dtype"]) if stays_float else recipe.apply(layer, key, tensor)
 
     for layer in logging.tqdm(contents.layers, desc="Packing layers"):
-        tensors = {key: contents.read(layer, key, partial(convert, layer, key)) for key in layer.shapes}
-        replace(model, build(layer, tensors, contents.formats(layer), recipe, _device_near(model, layer.name)))
+        mine = shares.get(layer.name)
+        tensors = {key: contents.read(layer, key, partial(convert, layer, key), mine) for key in layer.shapes}
+        module = build(layer, tensors, contents.formats(layer), recipe, _device_near(model, layer.name))
+        replace(model, module if mine is None else ShardedExperts(module, group))
         del tensors
     quantize_rest(model, recipe)
+    if recipe.shortcuts:
+        add_shortcuts(model)
+    if expert_parallel:
+        keep_in_step(model)
     attach(model, opened.names.used(), contents.scheme.method if contents.scheme else None)
     return (model, report) if wants_report else model

@@ -16,9 +16,17 @@ Tensors = Mapping[str, Operand]  # by the family's names for them
 Formats = Mapping[str, Format]  # of the quantized ones, as a checkpoint has them: gate and up apart
 
 
-class ModelExperts(Experts):
-    """Takes its arguments by the family's names, and from any device."""
+def routed_on(
+    device: torch.device, forward: Callable[..., torch.Tensor], layer: Layer, args: Any, kwargs: dict[str, torch.Tensor]
+) -> torch.Tensor:
+    """Experts take their arguments by the family's names, and from any device."""
+    x, ids, weights = (*args, *(kwargs[name] for name in layer.arguments[len(args) :])) if kwargs else args
+    if x.device == device:
+        return forward(x, ids, weights)
+    return forward(x.to(device), ids.to(device), weights.to(device)).to(x.device)
 
+
+class ModelExperts(Experts):
     def __init__(self, layer: Layer, tensors: Tensors, formats: Formats, recipe: Recipe) -> None:
         assert layer.activation
         gate_up, down = (tensors[name] for name in layer.matrices)
@@ -27,10 +35,7 @@ class ModelExperts(Experts):
         self.layer, self.formats, self.pinned = layer, formats, recipe.experts_device is not None
 
     def forward(self, *args: torch.Tensor, **kwargs: torch.Tensor) -> torch.Tensor:
-        x, ids, weights = (*args, *(kwargs[name] for name in self.layer.arguments[len(args) :])) if kwargs else args
-        if x.device == (device := self.down.device):
-            return super().forward(x, ids, weights)
-        return super().forward(x.to(device), ids.to(device), weights.to(device)).to(x.device)
+        return routed_on(self.down.device, super().forward, self.layer, args, kwargs)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         return self if self.pinned else super()._apply(fn, recurse)
@@ -63,7 +68,7 @@ class ModelLinear(torch.nn.Linear, Linear):
         return {"weight": self.weight} | ({} if self.bias is None else {"bias": self.bias})
 
 
-def build(layer: Layer, tensors: Tensors, formats: Formats, recipe: Recipe, device: torch.device) -> torch.nn.Module:
+def build(layer: Layer, tensors: Tensors, formats: Formats, recipe: Recipe, device: torch.device) -> Any:
     device = (layer.activation and recipe.experts_device) or device
     moved = {name: tensor.to(device) for name, tensor in tensors.items()}
     module = (ModelExperts if layer.activation else ModelLinear)(layer, moved, formats, recipe)

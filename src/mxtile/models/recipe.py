@@ -21,6 +21,7 @@ class Recipe(NamedTuple):
     rule: str = "floor"
     input_format: InputFormats = "auto"
     experts_device: torch.device | None = None
+    shortcuts: bool = True
 
     @classmethod
     def checked(
@@ -30,6 +31,7 @@ class Recipe(NamedTuple):
         rule: str = "floor",
         input_format: InputFormats = "auto",
         experts_device: torch.device | str | None = None,
+        shortcuts: bool = True,
     ) -> Self:
         formats = [
             None if format is None else get_format(format, argument=name)
@@ -43,7 +45,7 @@ class Recipe(NamedTuple):
             if each is not None and each != "auto":
                 row_format(each, "input_format")
         device = None if experts_device is None else torch.device(experts_device)
-        return cls(formats[0], formats[1], rule, input_format, device)
+        return cls(formats[0], formats[1], rule, input_format, device, shortcuts)
 
     @property
     def dense_input_format(self) -> InputFormat:

@@ -2,13 +2,17 @@
 
 from typing import Any
 
+import torch
 from transformers import PreTrainedModel
 
 from mxtile.models import hooks
+from mxtile.models.attention import Attention
 from mxtile.models.contents import no_experts
 from mxtile.models.layers import Layer, dense_layers, expert_layers, quantizable
 from mxtile.models.modules import ModelExperts, build
 from mxtile.models.recipe import Recipe
+from mxtile.models.shortcuts import Norm, Router
+from mxtile.ops import backends
 
 
 def replace(model: Any, module: Any) -> None:
@@ -39,6 +43,16 @@ def quantize_rest(model: Any, recipe: Recipe) -> None:
         replace(model, build(layer, tensors, formats, recipe, parameters[layer.matrices[0]].device))
 
 
+def add_shortcuts(model: Any) -> None:
+    """Modules that someone else has given a `forward` keep it."""
+    if backends.name_for(torch.device("cpu"), backends.forced()) != "cpu":
+        return
+    for module in model.modules():
+        for kind in (Norm, Router, Attention):
+            if "forward" not in vars(module) and kind.suits(module):
+                module.forward = kind(module)
+
+
 def quantize_in_place(model: Any, recipe: Recipe) -> Any:
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"model must be a transformers model, got {type(model).__name__}")
@@ -54,6 +68,8 @@ def quantize_in_place(model: Any, recipe: Recipe) -> Any:
     if not (packed or expert_layers(model) or (recipe.dense and not recipe.experts)):
         raise no_experts(model)
     quantize_rest(model, recipe)
+    if recipe.shortcuts:
+        add_shortcuts(model)
     if is_ours:
         hooks.attach(model, quantizer.conversions, quantizer.method)  # type: ignore[union-attr]
     else:

@@ -17,6 +17,7 @@ from mxtile.models.modules import Formats, ModelExperts, ModelLinear, Tensors
 from mxtile.models.names import Names, names_on_disk, on_disk, pattern
 from mxtile.models.schemes import Scheme
 from mxtile.ops.operands import Operand
+from mxtile.parallel import ExpertParallel
 from mxtile.tensor import QuantizedTensor
 
 
@@ -188,6 +189,8 @@ def model_tensors(
 ) -> tuple[dict[str, torch.Tensor], dict[str, Any] | None]:
     """Everything that `save_pretrained` writes, and its `quantization_config`."""
     packed = {name: each for name, each in model.named_modules() if isinstance(each, ModelExperts | ModelLinear)}
+    if any(isinstance(module, ExpertParallel) for module in model.modules()):
+        raise ValueError("this rank holds only some of the experts; load the model in one process to save it")
     outputs = []
     for name, module in packed.items():
         if name != module.layer.name:
