@@ -67,7 +67,7 @@ def test_the_sweep_covers_every_operator_and_interface(command, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["plan", 0, 1, 1], "range"),
+        (["plan", 0, 1, 1], "Invalid value"),
         (["plan", 1, 1, 1, "--format", "[bold]fp3"], "'[bold]fp3'"),
         (["plan", 10**6, 10**6, 10**9], "at most"),
         (["demo", "--layer", "tiny"], "'tiny'"),

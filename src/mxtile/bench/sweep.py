@@ -97,7 +97,7 @@ class Sweep:
             yield Case(name, contenders, 2 * rows * n * k, arithmetic(format), w.nbytes)
 
     def _linear(self, format: str, sizes: Sizes) -> Iterator[Case]:
-        interfaces = {
+        interfaces: dict[str, Callable[[Any], Any]] = {
             "module": mxtile.nn.Linear,
             "function": lambda w: partial(mxtile.linear, w=w),
             "torch.compile": lambda w: _compiled(mxtile.nn.Linear(w)),

@@ -104,9 +104,8 @@ def pack(q: QuantizedTensor, sections: int) -> QuantizedTensor:
     folds, scale = torch.empty(count, dtype=torch.uint8, device="cpu"), q.global_scale
     scale = None if scale is None else scale.clone()
     packed = PackedTensor(q.format, q.shape, strips, folds, scale, sections, encoding.zero_points)
-    source, target = (
-        product.weights_record(isas.current(), t, encoding, sections, Blocking(*[k] * 6), owners) for t in (q, packed)
-    )
-    record = Record(target._replace(pack=source.pack, source=source.source))
+    reading, writing = (product.layout(isas.current(), t, encoding, sections, Blocking(*[k] * 6)) for t in (q, packed))
+    places = {"strips": strips.data_ptr(), "folds": folds.data_ptr(), "source": operands.rows_of(q, owners)}
+    record = Record(writing._replace(pack=reading.pack, **places))  # type: ignore[arg-type]
     _run("pack", PackJob(record.address, prod(q.shape[:-2]) * sections), q.numel())
     return packed

@@ -147,7 +147,6 @@ def moe_scratch(base: int, layer: Layer, threads: int, tokens: int, top_k: int) 
 class Setup(NamedTuple):
     """A product of one shape. Places in scratch are offsets from its start."""
 
-    product: int
     add: int  # sums two tiles of totals
     relax: int
     m: int  # rows of the inputs
@@ -176,6 +175,7 @@ class Wave(NamedTuple):
 
 class MatmulJob(NamedTuple):
     setup: int
+    product: int
     bias: int
     groups: int  # the address of Group records; 0 for one matrix
     group_count: int

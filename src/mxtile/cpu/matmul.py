@@ -1,4 +1,4 @@
-"""Products on the CPU. What depends only on the weights and the kinds of the other operands is prepared once."""
+"""Products on the CPU. What depends only on the kinds of the operands is prepared once."""
 
 from functools import lru_cache
 from itertools import accumulate, pairwise
@@ -31,7 +31,8 @@ from mxtile.tensor import PackedTensor, QuantizedTensor
 from mxtile.tensor.dtypes import FLOATS, PLAIN
 from mxtile.tensor.relayout import in_rows
 
-_JOB = header(4 + 3 + 2 * len(Rows._fields))
+_Words = tuple[int, ...]
+_JOB = header(5 + 3 + 2 * len(Rows._fields))
 _SMALL = 20_000  # cycles of work for which waking a second thread does not pay
 
 
@@ -54,9 +55,10 @@ class _Launch(NamedTuple):
 
 
 class PreparedProduct:
+    """For all weights of one kind and shape. It holds none of them."""
+
     def __init__(self, isa: Isa, a: Encoding, w: QuantizedTensor, how: Finish, input_format: Format | None) -> None:
-        w, self.k, self.n = product.usable(w, how.activation), w.shape[-1], how.columns(w.shape[-2])
-        b = w.encoding
+        self.k, self.n, b = w.shape[-1], how.columns(w.shape[-2]), w.encoding
         if how.out == torch.int32:
             a, b = operands.unscaled(a), operands.unscaled(b)
         staged = operands.row_encoding(input_format) if input_format else a
@@ -66,12 +68,10 @@ class PreparedProduct:
             out, self.output = FP32, product.conversion(isa, Encoding(FP32), operands.row_encoding(how.out), None)
         else:
             out, self.output = PLAIN[how.out], product.NO_CONVERSION
-        owners: Owners = []
         bias, onto = None if how.bias is None else PLAIN[how.bias.dtype], how.onto is not None
-        built = product.build(isa, self.pairing, w, out, bias, how.activation, self.output, owners, onto)
-        self.product, self.isa = Record(built, owners), isa
-        self.k_block = max(built.blocking.k_block, built.blocking.long_block)
-        self.device = product.device(isa, self.pairing, self.k, how.activation, self.output, bool(built.strips))
+        self.product, self.isa = product.build(isa, self.pairing, w, out, bias, how.activation, self.output, onto), isa
+        self.k_block = max(self.product.blocking.k_block, self.product.blocking.long_block)
+        self.device = product.device(isa, self.pairing, self.k, how.activation, self.output, not self.product.pack)
         self.driver = driver("matmul", isa)
         self._last: tuple[object, _Launch] | None = None
 
@@ -99,7 +99,7 @@ class PreparedProduct:
         totals = INT32 if pairing.exact else FP32
         add = kernel(finish, self.isa, Epilogue(totals, totals, accumulate=True)) if held else 0
         setup = Setup(
-            self.product.address, add, team.RELAX, m, rows, 0 if own else staged, spare, row_bytes, pairing.group_bytes,
+            add, team.RELAX, m, rows, 0 if own else staged, spare, row_bytes, pairing.group_bytes,
             counters, partials, partial_bytes, floats, spaces, thread_bytes, self.input, t,
         )  # fmt: skip
         return _Launch(Record(setup), t, fills, threads, end)
@@ -111,12 +111,10 @@ class PreparedProduct:
             last = self._last = key, self._launch(*key)
         return last[1]
 
-    def run(
-        self, launch: _Launch, a: tuple[int, ...], out: tuple[int, ...], bias: int, groups: tuple[int, int] = (0, 0)
-    ) -> None:
+    def run(self, launch: _Launch, w: Record, a: _Words, out: _Words, bias: int, groups: _Words = (0, 0)) -> None:
         space = scratch.reserve(launch.scratch)
         for wave in launch.waves:
-            _JOB.pack_into(space.bytes, 0, launch.setup.address, bias, *groups, *wave, *a, *out)
+            _JOB.pack_into(space.bytes, 0, launch.setup.address, w.address, bias, *groups, *wave, *a, *out)
             team.run(self.driver, space.address, launch.threads)
 
 
@@ -127,15 +125,24 @@ def device_for(format: Format, k: int) -> Device:
     return product.device(isas.current(), pair(isas.current(), a, b, k), k, None, product.NO_CONVERSION, packed=True)
 
 
-def _prepared(a: Encoding, w: QuantizedTensor, how: Finish, input_format: Format | None) -> PreparedProduct:
-    """Packed weights never change, so they keep what was prepared for them."""
-    isa = isas.current()
-    if not isinstance(w, PackedTensor) or w.transposed:
-        return PreparedProduct(isa, a, w, how, input_format)
+_by_kind: dict[object, PreparedProduct] = {}
+
+
+def _prepared(
+    a: Encoding, w: QuantizedTensor, how: Finish, input_format: Format | None
+) -> tuple[PreparedProduct, Record]:
+    """And the weights' record. Packed weights never change, so they keep both."""
+    isa, kept = isas.current(), w.plans if isinstance(w, PackedTensor) and not w.transposed else {}
     key = isa, a, how.out, how.bias is not None and how.bias.dtype, how.activation, how.onto is None, input_format
-    if key not in w.plans:
-        w.plans[key] = PreparedProduct(isa, a, w, how, input_format)
-    return w.plans[key]
+    if (found := kept.get(key)) is None:
+        w = product.usable(w, how.activation)
+        kind = key, type(w), w.shape[-2:], w.encoding, w.transposed and w.stored.encoding
+        if (prepared := _by_kind.get(kind)) is None:
+            if len(_by_kind) > 1000:
+                _by_kind.clear()
+            prepared = _by_kind[kind] = PreparedProduct(isa, a, w, how, input_format)
+        found = kept[key] = prepared, product.bound(prepared.product, w, prepared.pairing)
+    return found
 
 
 def _groups(p: Matmul, m: int, heights: tuple[int, ...], t: Tiling) -> np.ndarray:
@@ -152,7 +159,7 @@ def _groups(p: Matmul, m: int, heights: tuple[int, ...], t: Tiling) -> np.ndarra
 
 def matmul(p: Matmul) -> torch.Tensor | QuantizedTensor:
     how, a = p.finish, in_rows(p.a)
-    prepared = _prepared(a.encoding, p.w, how, p.input_format)
+    prepared, w = _prepared(a.encoding, p.w, how, p.input_format)
     m, rows = prod(a.shape[:-1]), p.rows
     heights: tuple[int, ...] = ()
     if p.ends is not None:
@@ -172,13 +179,13 @@ def matmul(p: Matmul) -> torch.Tensor | QuantizedTensor:
             table = _groups(p, shape.m, heights, launch.tiling)
             groups = operands.address(torch.from_numpy(table), owners), len(table)
         target = operands.plain_rows(out, owners) if isinstance(out, torch.Tensor) else operands.rows_of(out, owners)
-        prepared.run(launch, operands.rows_of(a, owners), target, operands.address(how.bias, owners), groups)
+        prepared.run(launch, w, operands.rows_of(a, owners), target, operands.address(how.bias, owners), groups)
     return out
 
 
 def linear(w: QuantizedTensor, dtype: torch.dtype, biased: bool, input_format: Format | None) -> Linear:
     how = Finish(dtype, torch.empty(0, dtype=torch.float32) if biased else None)
-    prepared = PreparedProduct(isas.current(), Encoding(FLOATS[dtype]), w, how, input_format)
+    prepared, weights = _prepared(Encoding(FLOATS[dtype]), w, how, input_format)
     (n, k), size, rest = w.shape, dtype.itemsize, operands.NO_ROWS[2:]
 
     def run(x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
@@ -187,6 +194,7 @@ def linear(w: QuantizedTensor, dtype: torch.dtype, biased: bool, input_format: F
         launch = prepared.launch(m, m, Shape(m, n, k), None, True)
         prepared.run(
             launch,
+            weights,
             (x.data_ptr(), k * size, *rest),
             (out.data_ptr(), n * size, *rest),
             0 if bias is None else bias.data_ptr(),

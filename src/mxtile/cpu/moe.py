@@ -12,6 +12,7 @@ from mxtile.cpu.kernels import combine as kernels
 from mxtile.cpu.kernels.pairing import Pairing, pair
 from mxtile.cpu.memory import SCRATCH_BUDGET, Record, header, scratch
 from mxtile.cpu.operands import Owners
+from mxtile.cpu.product import NO_CONVERSION
 from mxtile.cpu.records import TILE
 from mxtile.epilogue import Activation
 from mxtile.formats.elements import FP32
@@ -42,8 +43,8 @@ class FusedExperts:
         biases = weights.gate_up_bias, weights.down_bias
         first_bias, second_bias = (None if bias is None else FP32 for bias in biases)
         products = (
-            Record(product.build(isa, first, gate_up, FP32, first_bias, activation, between, owners)),
-            Record(product.build(isa, second, down, element, second_bias, None, product.NO_CONVERSION, owners)),
+            product.bound(product.build(isa, first, gate_up, FP32, first_bias, activation, between), gate_up, first),
+            product.bound(product.build(isa, second, down, element, second_bias, None, NO_CONVERSION), down, second),
         )
         rows = min(product.blocking(first, hidden, True).rows, product.blocking(second, inter, True).rows)
 
@@ -71,7 +72,7 @@ class FusedExperts:
             relax=team.RELAX,
             input=product.conversion(isa, x, staged_x, first),
             first=tiling(first, inter, hidden, activation, between),
-            second=tiling(second, hidden, inter, None, product.NO_CONVERSION),
+            second=tiling(second, hidden, inter, None, NO_CONVERSION),
         )
         self._record, self._driver = Record(layer, products, owners), driver("moe", isa)
         self._dtype = dtype

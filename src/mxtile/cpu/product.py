@@ -15,6 +15,7 @@ from mxtile.cpu.kernels.pack import pack
 from mxtile.cpu.kernels.pairing import Pairing
 from mxtile.cpu.kernels.quantize import dequantize, quantize
 from mxtile.cpu.kernels.stage import stage
+from mxtile.cpu.memory import Record
 from mxtile.cpu.operands import NO_ROWS, Owners
 from mxtile.cpu.records import GROUP, PANEL, TILE
 from mxtile.epilogue import Activation
@@ -110,7 +111,8 @@ def device(
 def _column_factors(w: QuantizedTensor, pairing: Pairing) -> torch.Tensor | None:
     """Whatever multiplies each output column and is not applied in the main loop."""
     encoding, factors = pairing.b, None
-    if encoding.scale and pairing.dots and not encoding.block:
+    if pairing.column_scales:
+        assert encoding.scale
         stored = w.stored
         by_block = stored.scales if encoding.scale == FP32 else codes.decode(encoding.scale, stored.scales)
         by_column = scales.per_value(w.format, by_block, stored.shape).select(-2 if w.transposed else -1, 0)
@@ -122,26 +124,30 @@ def _column_factors(w: QuantizedTensor, pairing: Pairing) -> torch.Tensor | None
     return None if factors is None else factors.expand(w.shape[:-1])
 
 
-def weights_record(
-    isa: Isa, w: QuantizedTensor, encoding: Encoding, halves: int, blocks: Blocking, owners: Owners
-) -> Product:
-    """The part of a product that says where the weights are."""
-    height, k = w.shape[-2:]
-    strips = folds = packer = 0
-    source = NO_ROWS
+def layout(isa: Isa, w: QuantizedTensor, encoding: Encoding, halves: int, blocks: Blocking) -> Product:
+    """The part of a product that says how weights of this kind and shape lie in memory."""
+    (height, k), packer = w.shape[-2:], 0
     if isinstance(w, PackedTensor):
-        strips, folds = operands.address(w.strips, owners), operands.address(w.folds, owners)
         zeros_at, codes_at, strip_bytes = accumulate(w.encoding.planes(k))
     else:
         packer = kernel(pack, isa, encoding, w.stored.encoding if w.transposed else None)
-        source = operands.rows_of(w.stored, owners)
         zeros_at, codes_at, strip_bytes = _scratch_strip(encoding, max(blocks.k_block, blocks.long_block))
     return Product(
         0, 0, packer, 0, k, height, halves, 1, 0, 0,
-        strips, folds, halves * ceil_div(height // halves, STRIP), strip_bytes, zeros_at, codes_at,
+        0, 0, halves * ceil_div(height // halves, STRIP), strip_bytes, zeros_at, codes_at,
         encoding.element.bits, encoding.scale.bits if encoding.scale else 0, encoding.block,
-        int(w.transposed), blocks, source, NO_CONVERSION,
+        int(w.transposed), blocks, NO_ROWS, NO_CONVERSION,
     )  # fmt: skip
+
+
+def bound(product: Product, w: QuantizedTensor, pairing: Pairing) -> Record:
+    """A product in memory, with the addresses of these weights. It keeps them alive."""
+    owners: Owners = []
+    factors = operands.address(_column_factors(w, pairing), owners)
+    if isinstance(w, PackedTensor):
+        strips, folds = operands.address(w.strips, owners), operands.address(w.folds, owners)
+        return Record(product._replace(column_factors=factors, strips=strips, folds=folds), owners)
+    return Record(product._replace(column_factors=factors, source=operands.rows_of(w.stored, owners)), owners)
 
 
 def build(
@@ -152,21 +158,21 @@ def build(
     bias: Element | None,
     activation: Activation | None,
     output: Conversion,
-    owners: Owners,
     onto: bool = False,
 ) -> Product:
-    """`out` is what the epilogue writes, before the `output` conversion."""
-    blocks, factors = blocking(pairing, w.shape[-1], isinstance(w, PackedTensor)), _column_factors(w, pairing)
+    """For any weights of this kind and shape. `out` is what the epilogue writes, before the `output` conversion."""
+    blocks = blocking(pairing, w.shape[-1], isinstance(w, PackedTensor))
     totals = INT32 if pairing.exact else FP32
-    epilogue = Epilogue(totals, out, pairing.row_factors, factors is not None, bias, activation, onto)
+    epilogue = Epilogue(
+        totals, out, pairing.row_factors, pairing.column_scales or pairing.b.global_scale, bias, activation, onto
+    )
     width = PANEL if w.shape[-2] > PANEL // 2 else round_up(w.shape[-2], STRIP)
     general = kernel(multiply, isa, pairing, False, width)
-    return weights_record(isa, w, pairing.b, _halves(activation), blocks, owners)._replace(
+    return layout(isa, w, pairing.b, _halves(activation), blocks)._replace(
         multiply=general,
         multiply_folded=kernel(multiply, isa, pairing, True, width) if pairing.folds else general,
         finish=kernel(finish, isa, epilogue),
         adjacent=2 if activation and activation.pairs_adjacent else 1,
-        column_factors=operands.address(factors, owners),
         out_size=out.size(1),
         output=output,
     )

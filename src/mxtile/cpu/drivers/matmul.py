@@ -57,7 +57,7 @@ def work(base: int) -> None:
                 _item(base, item, then, own)
                 done += 1
 
-    output = read(Product, s.product).output
+    output = read(Product, job.product).output
     if output.whole_rows and wave.stop == item_count(t):
         add(base + FINISHED, done)
         batch = batch_rows(t.n)
@@ -89,7 +89,7 @@ def _locate(base: int, item: int) -> tuple[Group, int, int, tuple[int, int, int,
 @native
 def _weights_of(base: int, item: int) -> Ahead[int]:
     group, _, _, (_, _, rows, column, _, k, depth) = _locate(base, item)
-    product = read(Setup, read(MatmulJob, base + JOB).setup).product
+    product = read(MatmulJob, base + JOB).product
     return panel_memory(product, group.matrix, rows, item * 0, column, k, k + depth)
 
 
@@ -103,7 +103,7 @@ def _point(own: int, rows: int, first: int, stride: int) -> None:
 def _item(base: int, item: int, then: Ahead[int], own: int) -> None:
     job = read(MatmulJob, base + JOB)
     s = read(Setup, job.setup)
-    t, p = s.tiling, read(Product, s.product)
+    t, p = s.tiling, read(Product, job.product)
     group, tile, part, (_, row, rows, column, columns, start, depth) = _locate(base, item)
     if rows == 0 or columns == 0:
         return
@@ -121,7 +121,7 @@ def _item(base: int, item: int, then: Ahead[int], own: int) -> None:
             source, target = moved(job.a, group.a_row + row, k), plain(staged, s.staged_bytes, 0, 0)
             convert(s.input, rows, min(block, start + depth - k), source, target, own)
             _point(own, rows, staged - k // GROUP * s.group_bytes, s.staged_bytes)
-        accumulate(s.product, group.matrix, rows, column, columns, k, start + depth, totals, own, then)
+        accumulate(job.product, group.matrix, rows, column, columns, k, start + depth, totals, own, then)
     _point(own, rows, staged, s.staged_bytes)
 
     if split:
@@ -134,4 +134,4 @@ def _item(base: int, item: int, then: Ahead[int], own: int) -> None:
     row += group.out_row
     floats = plain(base + s.floats, 4 * round_up(t.n, 16), row, 0)
     bias = job.bias + 4 * group.bias_row * p.height
-    finish(s.product, group.matrix, bias, rows, column, columns, totals, moved(job.out, row, 0), floats, own)
+    finish(job.product, group.matrix, bias, rows, column, columns, totals, moved(job.out, row, 0), floats, own)

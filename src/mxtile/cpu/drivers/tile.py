@@ -71,17 +71,18 @@ def k_block(p: Product, rows: int) -> int:
 def panel_memory(product: int, matrix: int, rows: int, half: int, column: int, k: int, stop: int) -> Ahead[int]:
     """What a panel's block of K will read. `column` counts outputs."""
     p = read(Product, product)
-    column, stop, zero = column * p.adjacent, min(stop, k + k_block(p, rows), p.k), k * 0
+    column, stop = column * p.adjacent, min(stop, k + k_block(p, rows), p.k)
     first, size = k * p.code_bits // 8, (stop - k) * p.code_bits // 8
+    width = min(PANEL, p.height // p.halves - column)
     if p.strips:
-        start, strips = p.strips + first_strip(p, matrix, half, column) * p.strip_bytes, zero + PANEL // STRIP
+        start, strips = p.strips + first_strip(p, matrix, half, column) * p.strip_bytes, ceil_div(width, STRIP)
         if stop - k == p.k:
             return Ahead(start, p.strip_bytes, p.strip_bytes, strips)
         return Ahead(start + p.codes_at + first * STRIP, size * STRIP, p.strip_bytes, strips)
     at = source_at(p, matrix, half, column)
     if p.transposed:
         return nothing(at.codes)
-    return Ahead(at.codes + at.row * at.stride + first, size, at.stride, zero + PANEL)
+    return Ahead(at.codes + at.row * at.stride + first, size, at.stride, width)
 
 
 @native

@@ -66,7 +66,7 @@ class Microkernel:
         isa, offsets, nests = self.isa, range(0, self.vectors * self.isa.lanes, self.isa.lanes), self.pairing.nests
         inputs = [self._row(first + r) for r in range(rows)]
         # Decoded weights come from the first cache, which leaves time to fetch the next tile's inputs into it.
-        later = [self._row(first + rows + r) for r in range(rows)] if weights.cached else []
+        later = [self._row(first + rows + r) for r in range(rows)] if weights.cached and self.vectors > 1 else []
         zeros = (I32 if self.pairing.exact else F32)(0, isa.lanes)
         in_registers = (2 * rows + (1 if weights.cached else 4)) * self.vectors + 2 <= isa.registers and not nests
 

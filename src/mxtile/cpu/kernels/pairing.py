@@ -77,6 +77,11 @@ class Pairing:
         return self.dots and (spans or self.a.global_scale or self.a_normalised)
 
     @cached_property
+    def column_scales(self) -> bool:
+        """Whether the weights' scales wait for the epilogue."""
+        return self.dots and self.b.scale is not None and not self.b.block
+
+    @cached_property
     def a_step(self) -> int:
         return gcd(GROUP, self.a.block) if self.dots else GROUP
 
