@@ -10,6 +10,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("MXTILE_CACHE_DIR", str(Path(__file__).parents[1] / ".kernel_cache"))
+os.environ.setdefault("TRITON_INTERPRET", "1")  # these tests hold their tensors on the CPU
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -29,7 +30,7 @@ def _fresh_state():
     torch.set_num_threads(threads)
 
 
-@pytest.fixture(params=["cpu", "reference"])
+@pytest.fixture(params=["cpu", "reference", "triton"])
 def backend(request, monkeypatch):
     monkeypatch.setenv("MXTILE_BACKEND", request.param)
 

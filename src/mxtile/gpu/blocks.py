@@ -9,6 +9,7 @@ from mxtile.formats.strips import Encoding
 from mxtile.gpu.machine import Machine
 from mxtile.gpu.records import Block, Pairing
 from mxtile.schedule.options import Device
+from mxtile.schedule.tiles import count
 
 # Steps are for 16-bit dots; byte dots take twice as many. Weights are on the wide side of all but the two-panel block.
 _ONE_ACCUMULATOR = (
@@ -36,6 +37,7 @@ _PRODUCTS = {"bf16": 1700, "fp16": 1700, "int8": 3400, "fp8": 3000}  # in a cycl
 _DECODE_ROWS = {"direct": 0, "words": 40, "gather": 400}  # decoding costs as much as this many more rows
 _STEP_CYCLES = 120
 _MEMORY, _CACHE = 13, 40  # bytes that reach a multiprocessor in a cycle, when all of them read
+_LATENCY = 1000  # cycles, of memory under load
 
 
 class Kind(NamedTuple):
@@ -73,29 +75,43 @@ def candidates(kind: Kind) -> tuple[Block, ...]:
     blocks = list(_TWO_ACCUMULATORS if pairing.promoted else _ONE_ACCUMULATOR)
     if pairing.dot in ("int8", "fp8") and pairing.reading == "direct" and pairing.promoted:
         blocks.append(_TWO_PANELS)
-    fitting = []
-    for block in blocks:
-        step = block.step * (2 if pairing.dot == "int8" and not pairing.promoted else 1)
-        shorter = (replace(block, step=gcd(step // times, pairing.step_divides)) for times in (1, 2))
-        fitting += [each for each in shorter if stages(kind, each) >= 3][:1]
-    return tuple(dict.fromkeys(fitting)) or _BY_VALUE
+    return tuple(dict.fromkeys(filter(None, (_fitted(kind, block) for block in blocks))))
 
 
-def device(kind: Kind, block: Block, reuse: float = 1) -> Device:
-    """For the cost model, in columns of output. `reuse` tiles read the same weights, all but one from the cache."""
-    pairing, rows_each = kind.pairing, 2 if kind.gated else 1
-    tile, bandwidth = (block.m, block.n * block.panels // rows_each), min(_MEMORY * reuse, _CACHE)
+def _fitted(kind: Kind, block: Block) -> Block | None:
+    """With a shorter step, or fewer neighbours, if that is what leaves room for three stages."""
+    step = block.step * (2 if kind.pairing.dot == "int8" and not kind.pairing.promoted else 1)
+    for resident in range(block.resident, 0, -1):
+        for each in (step, step // 2):
+            fitted = replace(block, step=gcd(each, kind.pairing.step_divides), resident=resident)
+            if stages(kind, fitted) >= 3:
+                return fitted
+    return None
+
+
+def device(kind: Kind, block: Block, reuse: float = 1, items: int = 2**31) -> Device:
+    """For the cost model, in columns of output.
+
+    `reuse` tiles read the same weights, all but one of them from the cache. `items` share the multiprocessors.
+    """
+    pairing, rows_each, processors = kind.pairing, 2 if kind.gated else 1, kind.machine.processors
+    rows = block.n * block.panels
+    sharing = min(block.resident, count(items, processors))
+    in_flight = (stages(kind, block) - 1) * rows * kind.w.element.size(block.step)
+    of_processor = min(_MEMORY * reuse * max(1, processors / items), _CACHE)
+    bandwidth = min(of_processor / sharing, in_flight * min(reuse, 4) / _LATENCY)
     dots = sum(i + j < 3 for i in range(pairing.a_terms) for j in range(pairing.w_terms))
-    # A step costs a barrier and its addresses, however little it multiplies.
-    overhead = _STEP_CYCLES * _PRODUCTS[pairing.dot] / (block.step * block.n * block.panels)
+    # A step costs a barrier and its addresses, however little it multiplies. Four warps cannot fill a multiprocessor.
+    overhead = _STEP_CYCLES * _PRODUCTS[pairing.dot] / (block.step * rows)
+    share = 1 / max(sharing, 8 // block.warps)
     return Device(
-        kind.machine.processors * block.resident,
-        tile,
-        tile,
-        a_bytes=_input_bytes(pairing) * bandwidth / _CACHE,
+        processors * block.resident,
+        (block.m, rows // rows_each),
+        (block.m, rows // rows_each),
+        a_bytes=_input_bytes(pairing) * bandwidth * sharing / _CACHE,
         b_bytes=rows_each * kind.w.element.bits / 8,
-        products_per_cycle=_PRODUCTS[pairing.dot] / (dots * rows_each * block.resident),
+        products_per_cycle=share * _PRODUCTS[pairing.dot] / (dots * rows_each),
         decode_rows=(_DECODE_ROWS[pairing.reading] + overhead) / dots,
-        bytes_per_cycle=bandwidth / block.resident,
-        item_cycles=2000,
+        bytes_per_cycle=bandwidth,
+        item_cycles=2 * _LATENCY + block.m * rows / (16 * share),
     )

@@ -72,7 +72,7 @@ def finish(
     m, n, epilogue = len(sums), how.columns(sums.shape[1]), activations.epilogue(how.activation)
     out, sums = sums.new_empty((m, n), dtype=how.out), sums if sums.stride(1) == 1 else sums.contiguous()
     vectors = [t if t is None else t.contiguous() for t in (row_scales, column_scales, how.bias)]
-    rows, columns = _TILE[0] * machine.describe(sums.device).pass_rows, _TILE[1]
+    rows, columns = _TILE[0] * machine.pass_rows(sums.device, m), _TILE[1]
     programs = count(m, rows) * count(n, columns)
     machine.launch(finish_rows, programs, out, sums, sums.stride(0), *vectors, out, m, n, epilogue, rows, columns)
     return out

@@ -30,6 +30,11 @@ def describe(device: torch.device) -> Machine:
     return Machine(10 * gpu.major + gpu.minor, gpu.multi_processor_count, shared_bytes)
 
 
+def pass_rows(device: torch.device, rows: int) -> int:
+    """`Machine.pass_rows`, as far as there are rows to use it."""
+    return min(describe(device).pass_rows, triton.next_power_of_2(max(rows, 1)))
+
+
 def launch(kernel: Any, programs: int, beside: torch.Tensor, *arguments: Any, **options: Any) -> None:
     """On the current stream of the device that holds the tensor `beside`."""
     if programs:

@@ -100,7 +100,7 @@ def _fused_unit(staged: Output, kind: Kind, plan: planning.Plan) -> int:
 def _combine(
     outputs: torch.Tensor, index: torch.Tensor, weights: torch.Tensor, limit: int, by_slot: bool
 ) -> torch.Tensor:
-    (tokens, top_k), n, rows = index.shape, outputs.shape[1], machine.describe(index.device).pass_rows
+    (tokens, top_k), n, rows = index.shape, outputs.shape[1], machine.pass_rows(index.device, len(index))
     out, programs = outputs.new_empty(tokens, n), count(tokens, rows) * count(n, _COLUMNS)
     arguments = outputs, index, weights, out, tokens, n, limit, top_k, by_slot, rows, _COLUMNS
     machine.launch(kernels.combine, programs, out, *arguments)

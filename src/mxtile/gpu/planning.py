@@ -13,7 +13,7 @@ from mxtile.gpu.records import Block, Order
 from mxtile.schedule import cost
 from mxtile.schedule.options import Schedule, Shape
 from mxtile.schedule.resolve import resolve
-from mxtile.schedule.tiles import Tiling, count
+from mxtile.schedule.tiles import Tiling, count, item_count
 
 ALIGN_N = 16  # tiles start on whole vectors of output
 _WHOLE = Schedule(order="swizzle", band=8)  # a round of tiles covers a patch that is about square
@@ -55,7 +55,7 @@ def _cycles(kind: Kind, block: Block, schedule: Schedule, shape: Shape) -> float
 
     heights = [rows for rows in shape.groups if rows] or [shape.m]
     reuse = sum(count(rows, t.tile_m) for rows in heights) / len(heights)
-    device = blocks.device(kind, block, reuse)
+    device = blocks.device(kind, block, reuse, item_count(t))
     whole = t._replace(n=count(t.n, t.tile_n) * device.tile[1], tile_n=device.tile[1], k=round_up(t.k, block.step))
     return cost.cycles(whole, shape._replace(m=paid(shape.m), groups=tuple(map(paid, shape.groups))), device)
 
@@ -82,7 +82,7 @@ def plans(kind: Kind, shape: Shape, schedule: Schedule | None, may_split: bool) 
     for block in blocks.candidates(kind):
         if schedule and schedule.split_k and not _can_split(block):
             continue
-        if shape.m <= block.short_m and not (schedule and schedule.tile):
+        if block.m >= 4 * max(shape.m, 8) and not (schedule and schedule.tile):
             continue
         # Only groups have enough short tiles to repay compiling the kernel's body twice.
         block = block if shape.groups else replace(block, short_m=0)

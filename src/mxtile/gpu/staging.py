@@ -47,7 +47,7 @@ def _conversion(source: Layout, scaled: bool, factored: bool, output: Output, ti
 
 
 def make_pass(source: Matrices, out: Operand, output: Output, scaled: bool = True, factored: bool = True) -> Pass:
-    times = machine.describe(out.codes.device).pass_rows
+    times = machine.pass_rows(out.codes.device, source.rows)
     conversion = _conversion(source.layout, scaled, factored, output, times)
     return Pass(source.operand, out, source.rows, source.columns, round_up(source.columns, output.padding), conversion)
 

@@ -78,7 +78,10 @@ def _step(
     totals: tl.tensor, inputs: tl.tuple, weights: tl.tuple, by_input: tl.tensor, by_weight: tl.tensor, P: tl.constexpr
 ) -> tl.tensor:
     PAIRING: tl.constexpr = P.pairing
-    sums = tl.full(totals.shape, 0, tl.int32 if PAIRING.dot == "int8" else tl.float32) if PAIRING.promoted else totals
+    # With two loops that both leave dots in flight, ptxas 12.8 makes every dot wait for the one before.
+    SHORT: tl.constexpr = inputs[0].shape[0] < P.block.m and PAIRING.reading == "words" and not PAIRING.integer_totals
+    PROMOTED: tl.constexpr = PAIRING.promoted or SHORT
+    sums = tl.full(totals.shape, 0, tl.int32 if PAIRING.dot == "int8" else tl.float32) if PROMOTED else totals
     # Terms whose product is under 2^-24 of the whole are left out.
     for i in tl.static_range(len(inputs)):
         for j in tl.static_range(len(weights)):
@@ -87,10 +90,10 @@ def _step(
     if PAIRING.guarded:
         sums = tl.where(tl.abs(sums) < float("inf"), sums, 0.0)
     sums = _dot(inputs[0], weights[0], sums, P)
-    if PAIRING.a_scaling == "step" or PAIRING.w_scaling == "step" or P.block.panels == 2:
+    if PROMOTED and PAIRING.integer_totals:
+        sums = totals + sums.to(tl.int32)
+    elif PROMOTED:
         sums = fma_now(sums.to(tl.float32), by_input * by_weight, totals)
-    elif PAIRING.promoted:
-        sums = totals + sums.to(totals.dtype)
     elif P.hopper and PAIRING.reading != "direct":
         wait_for_dots()
     return sums

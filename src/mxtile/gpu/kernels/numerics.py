@@ -57,11 +57,11 @@ def narrow(x: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
 
 @inline
 def fma_pairs(x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tl.tensor:
-    """x·y + z on both bfloat16 halves of 32-bit words."""
+    """x·y + z on both bfloat16 halves of 32-bit words, for results that need no rounding."""
     if INTERPRETED:
-        low = narrow(float_of(x << 16) * float_of(y << 16) + float_of(z << 16), tl.bfloat16)
-        high = narrow(float_of(x >> 16 << 16) * float_of(y >> 16 << 16) + float_of(z >> 16 << 16), tl.bfloat16)
-        result = bits_of(widen(low)) >> 16 | bits_of(widen(high))
+        low = float_of(x << 16) * float_of(y << 16) + float_of(z << 16)
+        high = float_of(x & 0xFFFF0000) * float_of(y & 0xFFFF0000) + float_of(z & 0xFFFF0000)
+        result = bits_of(low) >> 16 | bits_of(high) & 0xFFFF0000
     else:
         result = tl.inline_asm_elementwise("fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r", [x, y, z], tl.uint32, True, 1)
     return result
@@ -77,7 +77,7 @@ def dot(left: tl.tensor, right: tl.tensor, totals: tl.tensor) -> tl.tensor:
 
 @inline
 def fma_now(x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tl.tensor:
-    """x·y + z in float32, which the compiler may not put off. So x's registers are free for the next dot."""
+    """x·y + z in float32, which the compiler may neither put off nor fold into the dot that gave x."""
     if INTERPRETED:
         result = x * y + z
     else:
