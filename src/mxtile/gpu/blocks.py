@@ -14,7 +14,7 @@ from mxtile.schedule.tiles import count
 # Steps are for 16-bit dots; byte dots take twice as many. Weights are on the wide side of all but the two-panel block.
 _ONE_ACCUMULATOR = (
     Block(16, 64, 128, warps=4, resident=4),
-    Block(16, 64, 256, warps=4, resident=4),
+    Block(16, 64, 256, warps=4, resident=3),
     Block(16, 128, 128, warps=4, resident=3),
     Block(32, 128, 128, warps=4, resident=2),
     Block(64, 128, 64, warps=4, resident=2),

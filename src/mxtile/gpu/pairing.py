@@ -83,4 +83,8 @@ def pair(a: Encoding, w: Encoding, k: int, in_words: bool, has_fp8: bool, most_a
     inexact = dot == "fp8" or max(a_terms, w_terms) == 3
     promoted = bool(stepped) or guarded or inexact or integer_totals != (dot == "int8")
     divides = math.gcd(*stepped, 128 if dot == "fp8" else 0)
-    return Pairing(dot, reading, a_scaling, w_scaling, a_terms, w_terms, divides, integer_totals, promoted, guarded)
+    # Weights with their scales can be as large as float32 allows, and would overflow against inputs without theirs.
+    early = w_scaling == "before" and a_scaling != "before" and a.scale is not None
+    return Pairing(
+        dot, reading, a_scaling, w_scaling, a_terms, w_terms, divides, integer_totals, promoted, early, guarded
+    )

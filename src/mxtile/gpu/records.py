@@ -50,6 +50,7 @@ class Layout:
     block_rows: int = 1  # rows and columns that share a scale; 0 for all
     block: int = 0
     nibbles_down: bool = False  # a byte of 4-bit codes holds two rows, not two columns
+    part: str = "whole"  # of each scale that counts: or its "exponent", or its "mantissa"
 
 
 class Operand(NamedTuple):
@@ -130,6 +131,7 @@ class Pairing:
     step_divides: int = 0  # steps must divide this, unless it is 0
     integer_totals: bool = False
     promoted: bool = False  # each step is summed from zero, then added to the totals
+    early_exponents: bool = False  # the exponents of the inputs' scales go in before the dot all the same
     guarded: bool = False  # an infinity may meet a low term that is zero
 
 

@@ -52,6 +52,16 @@ def make_pass(source: Matrices, out: Operand, output: Output, scaled: bool = Tru
     return Pass(source.operand, out, source.rows, source.columns, round_up(source.columns, output.padding), conversion)
 
 
+def _exponents(layout: Layout, pairing: Pairing) -> Layout:
+    """As staging sees the scales."""
+    return replace(layout, part="exponent") if pairing.early_exponents else layout
+
+
+def _rest(layout: Layout) -> Layout:
+    """As the product then does."""
+    return replace(layout, part="mantissa") if layout.part == "exponent" else layout
+
+
 @cache
 def staged_output(format: Format | None, k: int, pairing: Pairing, order: Order | None) -> Output:
     """How rows of `k` values are written for a product to read, after being quantized to `format`."""
@@ -59,7 +69,8 @@ def staged_output(format: Format | None, k: int, pairing: Pairing, order: Order 
     if format and format.scale:
         block = operands.row_encoding(format, k).block
         layout = Layout(layout.element, number(format.scale), 1, block)
-    two_level, folded = bool(format and format.two_level), pairing.a_scaling == "before"
+        layout = _exponents(layout, pairing)
+    two_level, folded = bool(format and format.two_level), pairing.a_scaling == "before" or pairing.early_exponents
     return Output(layout, own_factors=two_level, staged=pairing.dot, folded=folded, terms=pairing.a_terms, order=order)
 
 
@@ -94,7 +105,7 @@ def written(out: Operand, output: Output, format: Format | None, staging: Pass) 
     if output.staged == "fp8":
         assert format
         out = out._replace(codes=out.codes.view(dtype_of(format.element)))
-    return Inputs(out, output.layout, staging.length, staging)
+    return Inputs(out, _rest(output.layout), staging.length, staging)
 
 
 def stage(a: Matrices, format: Format | None, pairing: Pairing, order: Order | None) -> Inputs:
@@ -112,7 +123,8 @@ def stage(a: Matrices, format: Format | None, pairing: Pairing, order: Order | N
         return written(out, output, format, make_pass(a, out, output))
     # Scales that the pass does not multiply in are read where they are.
     kept = x._replace(codes=out.codes, matrix_stride=out.matrix_stride, row_stride=out.row_stride, column_stride=1)
-    layout = a.layout
+    a = a._replace(layout=_exponents(a.layout, pairing))
+    layout = _rest(a.layout)
     if pairing.dot == "fp8":
         kept = kept._replace(codes=out.codes.view(dtype_of(element)))
         a, out = a._replace(layout=Layout(number(INT8))), out._replace(codes=out.codes.view(torch.int8))

@@ -3,7 +3,7 @@
 import triton.language as tl
 
 from mxtile.gpu.kernels.elements import decode
-from mxtile.gpu.kernels.numerics import inline
+from mxtile.gpu.kernels.numerics import bits_of, float_of, inline
 from mxtile.gpu.records import Operand
 
 
@@ -40,13 +40,21 @@ def _small(x: Operand, pointers: tl.tensor, mask: tl.tensor, AHEAD: tl.constexpr
 
 
 @inline
-def scales_at(x: Operand, L: tl.constexpr, offsets: tl.tensor, mask: tl.tensor, AHEAD: tl.constexpr) -> tl.tensor:
+def scale_values(stored: tl.tensor, L: tl.constexpr) -> tl.tensor:
     """float32, and times the step of integer elements."""
     SCALE: tl.constexpr = L.scale
-    scales = decode(_small(x, x.scales + offsets, mask, AHEAD), SCALE, None)
+    scales = decode(stored, SCALE, None)
     if L.element.step != 1.0:
         scales *= L.element.step
+    if L.part != "whole":
+        exponents = tl.minimum(tl.maximum(bits_of(scales) >> 23 & 255, 1), 253)
+        scales = float_of(exponents << 23) if L.part == "exponent" else scales * float_of((254 - exponents) << 23)
     return scales
+
+
+@inline
+def scales_at(x: Operand, L: tl.constexpr, offsets: tl.tensor, mask: tl.tensor, AHEAD: tl.constexpr) -> tl.tensor:
+    return scale_values(_small(x, x.scales + offsets, mask, AHEAD), L)
 
 
 @inline

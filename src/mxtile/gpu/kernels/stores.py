@@ -3,7 +3,7 @@
 import triton.language as tl
 
 from mxtile.gpu.kernels.elements import decode, encode, rounded_to, split
-from mxtile.gpu.kernels.loads import code_pointers, scale_offsets
+from mxtile.gpu.kernels.loads import code_pointers, scale_offsets, scale_values
 from mxtile.gpu.kernels.numerics import inline, narrow
 from mxtile.gpu.kernels.scales import choose, inverse, magnitudes
 from mxtile.gpu.kernels.words import position, reordered
@@ -77,7 +77,7 @@ def _quantize(
     else:
         values = decode(codes, E, out.table)
         if OUT.folded:
-            values *= scales * E.step
+            values *= scale_values(stored, L)
         _put_values(tl.where(real, tl.reshape(values, ROWS, COLUMNS), 0.0), out, at, OUT)
 
 
