@@ -30,9 +30,34 @@ def _fresh_state():
     torch.set_num_threads(threads)
 
 
+def use_backend(name, monkeypatch):
+    monkeypatch.setenv("MXTILE_BACKEND", name)
+    if name == "triton":
+        from offline import hasten_interpreter
+
+        hasten_interpreter(monkeypatch)
+    return name
+
+
 @pytest.fixture(params=["cpu", "reference", "triton"])
 def backend(request, monkeypatch):
-    monkeypatch.setenv("MXTILE_BACKEND", request.param)
+    return use_backend(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["cpu", "triton"])
+def kernels(request, monkeypatch):
+    """The back ends that have kernels of their own."""
+    return use_backend(request.param, monkeypatch)
+
+
+def sized(full, small):
+    """Triton's interpreter takes milliseconds over a tile, so it gets small sizes."""
+    return small if os.environ.get("MXTILE_BACKEND") == "triton" else full
+
+
+def pytest_configure(config):
+    """The interpreter computes with NumPy, which remarks on every NaN."""
+    config.addinivalue_line("filterwarnings", "ignore::RuntimeWarning:triton.runtime.interpreter")
 
 
 def at_page_end(tensor):

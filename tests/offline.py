@@ -11,6 +11,7 @@ import os
 import re
 import sys
 from contextlib import redirect_stdout
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -101,6 +102,25 @@ SWEEP = {
 }
 
 
+def hasten_interpreter(monkeypatch):
+    """It spends a third of its time looking for integer overflows, which it reports only in debug mode."""
+    from triton.runtime.interpreter import interpreter_builder
+
+    monkeypatch.setattr(interpreter_builder, "options", replace(interpreter_builder.options, sanitize_overflow=False))
+
+
+def main_loops(ptx):
+    """The text of each innermost loop that holds a wgmma."""
+    loops = re.finditer(r"^(\$L__BB\w+):((?:(?!^\$L__BB).)*?)bra\s+\1;", ptx, re.MULTILINE | re.DOTALL)
+    return [loop[2] for loop in loops if "wgmma.mma" in loop[2]]
+
+
+def leaves_registers_in_flight(loop):
+    """Whether a dot that reads its left operand from registers may still be running when the loop comes round."""
+    last = loop[loop.rindex("wgmma.mma") :]
+    return last[: last.index(";")].count("{") > 1 and "wgmma.wait_group.sync.aligned 0" not in last
+
+
 def report(kernel, planned, log):
     ptx, metadata = kernel.asm["ptx"], kernel.metadata
     facts = {"kernel": metadata.name, "shared": metadata.shared, "warps": metadata.num_warps}
@@ -114,6 +134,10 @@ def report(kernel, planned, log):
         facts["registers"] = int(re.search(r"Used (\d+) registers", log)[1])
         facts["spills"] = int(re.search(r"(\d+) bytes spill stores", log)[1])
         facts["serialized"] = re.findall(r"instructions are serialized (.*)", log)
+        loops = main_loops(ptx)
+        assert bool(loops) == (metadata.name == "product")
+        facts["registers_in_flight"] = any(map(leaves_registers_in_flight, loops))
+        facts["moves_in_loop"] = any(re.search(r"shfl\.|st\.shared|stmatrix", loop) for loop in loops)
     return facts
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from conftest import sized, use_backend
 from oracle import QUANTIZED, TYPES, decode, dense, nibbles, raw
 
 import mxtile
@@ -12,9 +13,12 @@ ONE_PER_ELEMENT = list({mxtile.FORMATS[name].element: name for name in QUANTIZED
 EVERY_BF16 = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16)
 
 
-@pytest.fixture(params=["reference", *dict.fromkeys([*isa.supported()[:2], isa.supported()[-1]])])
+@pytest.fixture(params=["reference", "triton", *dict.fromkeys([*isa.supported()[:2], isa.supported()[-1]])])
 def everywhere(request, monkeypatch):
-    monkeypatch.setenv("MXTILE_BACKEND" if request.param == "reference" else "MXTILE_ISA", request.param)
+    if request.param in ("reference", "triton"):
+        use_backend(request.param, monkeypatch)
+    else:
+        monkeypatch.setenv("MXTILE_ISA", request.param)
 
 
 def unit_scales(format, shape):
@@ -36,7 +40,7 @@ def test_every_code_dequantizes(name, everywhere):
 
 @pytest.mark.parametrize("name", ONE_PER_ELEMENT)
 @pytest.mark.parametrize("inputs", [torch.float32, torch.bfloat16])
-def test_every_code_multiplies(name, inputs):
+def test_every_code_multiplies(name, inputs, kernels):
     """Each row of weights holds one code, at each place in a word in turn."""
     format, codes = every_code(name)
     rows = torch.zeros(4, 256, 4, dtype=torch.uint8)
@@ -76,11 +80,12 @@ def test_outputs_round_as_pytorch_casts(dtype, everywhere):
     scales = torch.cat([EVERY_BF16.float() * 1.0039, EVERY_BF16.view(torch.float16).float() * (1 + 2.0**-11)]).view(
         -1, 1
     )
+    scales = sized(scales, scales[::17])
     q = mxtile.QuantizedTensor.from_parts(torch.ones_like(scales, dtype=torch.int8), scales, "int8")
     torch.testing.assert_close(q.dequantize(dtype), scales.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
 def test_every_float16_is_read_exactly(everywhere):
-    halves = EVERY_BF16.view(torch.float16).view(-1, 1)
+    halves = EVERY_BF16.view(torch.float16).view(-1, 1)[:: sized(1, 17)]
     q = mxtile.QuantizedTensor.from_parts(torch.ones_like(halves, dtype=torch.int8), halves, "int8")
     torch.testing.assert_close(q.dequantize(), halves.float(), rtol=0, atol=0, equal_nan=True)

@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from conftest import sized
 from oracle import assert_product, assert_rows_close, dense, gpt_oss, raw, silu_mul
 
 import mxtile
@@ -38,8 +39,8 @@ def by_group(a, w, counts, bias=None):
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=lambda a: type(a).__name__)
 @pytest.mark.parametrize("n", [22, 2 * 77, 2 * 288])
 def test_fused_epilogue(activation, n, backend):
-    counts, bias = [3, 0, 41, 1, 300], torch.randn(5, n)
-    a, w = mxtile.quantize(torch.randn(345, 200), "int8"), mxtile.quantize(torch.randn(5, n, 200) / 4, "int8")
+    counts, bias, k = [3, 0, 41, 1, sized(300, 20)], torch.randn(5, n), sized(200, 96)
+    a, w = mxtile.quantize(torch.randn(sum(counts), k), "int8"), mxtile.quantize(torch.randn(5, n, k) / 4, "int8")
     want = ACTIVATIONS[activation](by_group(a, w, counts, bias))
     for weights in (w, w.pack()):
         assert_rows_close(
@@ -59,7 +60,8 @@ def test_activations_over_their_whole_range(activation, backend):
 
 @pytest.mark.parametrize("format", ["int8", "fp8", "mxfp8", "mxfp4"])
 def test_requantizing_equals_quantizing_afterwards(format, backend):
-    a, w = mxtile.quantize(torch.randn(90, 200), "mxfp8"), mxtile.quantize(torch.randn(3, 2 * 301, 200), "mxfp4")
+    n, k = sized((301, 200), (101, 96))
+    a, w = mxtile.quantize(torch.randn(90, k), "mxfp8"), mxtile.quantize(torch.randn(3, 2 * n, k), "mxfp4")
     arguments = {"offsets": torch.tensor([50, 50, 83], dtype=torch.int32), "activation": SwiGLU()}
     got, want = (
         mxtile.grouped_matmul(a, w, **arguments, out_format=format),
@@ -76,7 +78,7 @@ def test_every_small_group_size():
         assert torch.equal(mxtile.grouped_matmul(mxtile.quantize(x, "mxfp8"), w, [m, m]), 128 * x[:, :48])
 
 
-def test_padding_leaves_real_rows_alone():
+def test_padding_leaves_real_rows_alone(kernels):
     w, real, results = mxtile.quantize(torch.randn(8, 64, 64), "int8"), torch.randn(64), []
     for padding in (0, math.nan, 1e30):
         x = torch.full((8, 64, 64), float(padding))

@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from conftest import guarded
+from conftest import guarded, sized
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import as_input, assert_product, dense, raw
@@ -15,9 +15,11 @@ def integers(*shape, low=-128, high=128):
     return torch.randint(low, high, shape, dtype=torch.int8)
 
 
-@settings(max_examples=60)
-@given(data=st.data(), m=st.integers(0, 9), n=st.integers(0, 70), k=st.integers(0, 140))
-def test_shapes_broadcast_as_in_pytorch(data, m, n, k):
+def test_shapes_broadcast_as_in_pytorch(kernels):
+    settings(max_examples=sized(60, 20))(given(st.data(), *map(st.integers, (0, 0, 0), (9, 70, 140)))(broadcast))()
+
+
+def broadcast(data, m, n, k):
     leading = st.lists(st.sampled_from([1, 3]), max_size=3)
     a = torch.randn(data.draw(st.just((k,)) | leading.map(lambda axes: (*axes, m, k))))
     w = mxtile.quantize(torch.randn(data.draw(st.just((k,)) | leading.map(lambda axes: (*axes, n, k)))), "mxfp4")
@@ -41,7 +43,7 @@ def test_global_scales_along_k(backend):
     assert_product(mxtile.matmul(b.mT, a.T), dense(b).T, a.double().T)
 
 
-def test_default_output_types():
+def test_default_output_types(kernels):
     q, x = mxtile.quantize(torch.randn(4, 4), "int8"), torch.randn(4, 4)
     pairs = [(x.bfloat16(), q), (q, x.half()), (q, q), (x.half(), x.bfloat16()), (q.codes, q.codes)]
     assert [mxtile.matmul(*pair).dtype for pair in pairs] == [
@@ -64,7 +66,8 @@ def test_default_output_types():
     ids=str,
 )
 def test_int32_sums_are_exact(left, right, backend):
-    a, w = mxtile.quantize(torch.randn(9, 3000) + 1, **left), mxtile.quantize(torch.randn(70, 3000) + 1, **right)
+    k = sized(3000, 600)
+    a, w = mxtile.quantize(torch.randn(9, k) + 1, **left), mxtile.quantize(torch.randn(70, k) + 1, **right)
     bias = torch.randint(-1000, 1000, (70,), dtype=torch.int32)
     want = dense(a, scaled=False) @ dense(w, scaled=False).T * (64 if w.format == "mxint8" else 1) + bias
     for weights in (w, w.pack()):
@@ -93,7 +96,7 @@ def test_int32_bias_comes_before_the_scales(block, backend):
 
 @pytest.mark.parametrize("inputs", [torch.bfloat16, torch.float32, "auto"])
 @pytest.mark.parametrize(("byte", "x"), [(0, 2.0**127), (3, 2.0**100), (250, 2.0**-120), (254, 2.0**-100)])
-def test_scales_at_the_ends_of_their_range(inputs, byte, x):
+def test_scales_at_the_ends_of_their_range(inputs, byte, x, kernels):
     codes = torch.full((40, 128), 0x22, dtype=torch.uint8)
     w = QuantizedTensor.from_parts(codes, torch.full((40, 8), byte, dtype=torch.uint8), "mxfp4").pack()
     a = torch.full((5, 256), x, dtype=torch.float32 if inputs == "auto" else inputs)
@@ -187,7 +190,7 @@ def test_linear_gives_a_token_the_same_bits_in_any_company(format, inputs, n):
             assert torch.equal(mxtile.linear(x[rows], w, input_format=inputs), whole[rows])
 
 
-def test_rows_far_apart():
+def test_rows_far_apart(kernels):
     """Offsets past 2^31 bytes. The pages between the rows are never touched."""
     x = torch.empty(2**31 + 64, dtype=torch.bfloat16).as_strided((3, 64), (2**30, 1)).copy_(torch.randn(3, 64))
     w = mxtile.quantize(torch.randn(40, 64), "mxfp4")
@@ -203,7 +206,7 @@ def test_plain_products(dtype, m, n, k):
     assert_product(mxtile.linear(a, w), a.double(), w.double().T)
 
 
-def test_gradients():
+def test_gradients(kernels):
     w = mxtile.quantize(torch.randn(40, 64), "mxfp4").pack()
     x, plain, bias = (torch.randn(shape, requires_grad=True) for shape in ((2, 5, 64), (2, 64, 40), (40,)))
     upstream, wide = torch.randn(2, 5, 40), dense(w).float()

@@ -5,7 +5,7 @@ import math
 import oracle
 import pytest
 import torch
-from conftest import guarded
+from conftest import guarded, sized
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracle import assert_rows_close
@@ -17,12 +17,14 @@ from mxtile.ops.operands import AUTO_INT8
 from mxtile.schedule import Schedule
 
 
-def weights_of(experts=4, hidden=200, inter=150, format="mxfp4"):
+def weights_of(experts=4, hidden=None, inter=None, format="mxfp4"):
+    hidden, inter = hidden or sized(200, 96), inter or sized(150, 64)
     shapes = (experts, 2 * inter, hidden), (experts, hidden, inter)
     return [mxtile.quantize(torch.randn(shape) * shape[-1] ** -0.5, format) for shape in shapes]
 
 
-def batch_of(tokens=9, experts=4, hidden=200, top_k=2, dtype=torch.float32):
+def batch_of(tokens=9, experts=4, hidden=None, top_k=2, dtype=torch.float32):
+    hidden = hidden or sized(200, 96)
     return torch.randn(tokens, hidden).to(dtype), torch.randint(0, experts, (tokens, top_k)), torch.rand(tokens, top_k)
 
 
@@ -54,7 +56,7 @@ def test_any_size(experts, hidden, inter, tokens, top_k, threads, auto):
 
 
 @pytest.mark.parametrize("format", mxtile.FORMATS)
-def test_every_weight_format(format):
+def test_every_weight_format(format, kernels):
     matrices, batch = weights_of(format=format), batch_of(40, dtype=torch.bfloat16)
     experts = Experts(*matrices)
     inputs = AUTO_INT8 if mxtile.FORMATS[format].element.unit else None
@@ -81,7 +83,7 @@ def test_every_input_format(inputs, format, backend):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_gpt_oss_biases_and_activation(dtype, backend):
     matrices, (x, ids, weights) = weights_of(), batch_of(30, dtype=dtype)
-    biases = torch.randn(4, 300).mul(4).to(dtype), torch.randn(4, 200).to(dtype)
+    biases = torch.randn(matrices[0].shape[:2]).mul(4).to(dtype), torch.randn(matrices[1].shape[:2]).to(dtype)
     options = {"activation": SwiGLU(1.702, 7.0, 1.0, interleaved=True), "input_format": None}
     got = Experts(*matrices, *biases, **options)(x, ids.int(), weights.to(dtype))
     assert got.dtype == dtype
@@ -90,7 +92,7 @@ def test_gpt_oss_biases_and_activation(dtype, backend):
 
 
 def test_without_a_gate_and_with_separate_global_scales(backend):
-    up, down = weights_of(inter=75, format="nvfp4")[0], weights_of(format="nvfp4")[1]
+    up, down = weights_of(inter=sized(75, 32), format="nvfp4")[0], weights_of(format="nvfp4")[1]
     up = QuantizedTensor.from_parts(up.codes, up.scales, "nvfp4", global_scale=torch.rand(4, 2) * 1e-4)
     batch = batch_of()
     want = oracle.moe(*batch, up, down, activation=lambda sums: sums.relu().square())
@@ -132,12 +134,15 @@ def test_rows_far_apart():
 def test_ids_that_name_no_expert(backend):
     gate_up, down = weights_of()
     down.scales.view(torch.uint8)[3] = 255
-    experts, x, ones = Experts(gate_up, down), torch.randn(2, 200), torch.ones(2, 2)
+    experts, x, ones = Experts(gate_up, down), torch.randn(2, down.shape[1]), torch.ones(2, 2)
     alone = experts(x[:1], torch.tensor([[0]]), ones[:1, :1])
     for none in (-1, 4):
         got = experts(x, torch.tensor([[0, none], [none, none]]), torch.tensor([[1, math.nan], [1, 1]]))
         assert torch.equal(got[:1], alone) and alone.isfinite().all() and not got[1].any()
     for wrong in (5, -2, 2**40):
+        if backend == "triton":  # raising would make the host wait for the GPU
+            assert torch.equal(experts(x, torch.tensor([[0, wrong], [wrong, -1]]), ones), got)
+            continue
         with pytest.raises(ValueError, match=rf"from 0 to 3.*ids\[1, 0\] = {wrong}"):
             experts(x, torch.tensor([[0, 1], [wrong, 1]]), ones)
 
@@ -192,7 +197,7 @@ def test_scratch_is_bounded():
         experts(x, ids, weights)
 
 
-def test_strided_inputs_are_read_and_left_alone():
+def test_strided_inputs_are_read_and_left_alone(kernels):
     experts, batch = Experts(*weights_of()), batch_of()
     strided = [t.T.contiguous().T for t in batch]
     assert torch.equal(experts(*strided), experts(*batch))

@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from conftest import guarded
+from conftest import guarded, sized
 from oracle import QUANTIZED, as_input, assert_product, dense
 
 import mxtile
@@ -41,7 +41,7 @@ def operand(rng, kind, block, flipped, asymmetric, shape):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("MXTILE_TEST_PAIRINGS", 36))))
-def test_random_pairing(seed, monkeypatch):
+def test_random_pairing(seed, kernels, monkeypatch):
     rng = random.Random(seed)
     if "MXTILE_ISA" not in os.environ and seed % 2:
         monkeypatch.setenv("MXTILE_ISA", rng.choice(isa.supported()))
@@ -50,12 +50,9 @@ def test_random_pairing(seed, monkeypatch):
         for weight in (2, 1)
     ]
     out_dtype, biased = rng.choice([torch.float32, *PLAIN]), rng.random() < 0.5
-    for m, k in [
-        (1, 300),
-        (rng.randint(2, 9), 4500),
-        *((rng.randint(1, 140), rng.randint(257, 700)) for _ in range(3)),
-    ]:
-        n = rng.randint(33, 300)
+    full = [(1, 300), (rng.randint(2, 9), 4500), *((rng.randint(1, 140), rng.randint(257, 700)) for _ in range(3))]
+    for m, k in sized(full, [(1 + seed, 320), (9, 150 + seed)]):
+        n = rng.randint(33, sized(300, 80))
         a, w = operand(rng, *kinds[0], (m, k)), operand(rng, *kinds[1], (n, k))
         bias = torch.randn(n) if biased else None
         schedule = rng.choice(["data_parallel", "data_parallel", "split_k", "stream_k"])
@@ -71,7 +68,7 @@ def test_random_pairing(seed, monkeypatch):
 def test_every_format_as_weights(format, backend):
     w, bias = mxtile.quantize(torch.randn(70, 333), format), torch.randn(70)
     layer = mxtile.nn.Linear(w, bias, input_format=None)
-    for rows in (1, 3, 4, 11, 50):
+    for rows in sized((1, 3, 4, 11, 50), (11,)):
         x = torch.randn(rows, 333).bfloat16()
         assert_product(layer(x), x.double(), dense(w).T, bias)
 

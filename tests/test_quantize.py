@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from conftest import at_page_end
+from conftest import at_page_end, sized
 from oracle import QUANTIZED, dense, raw
 from torchao.prototype.mx_formats.config import ScaleCalculationMode
 from torchao.prototype.mx_formats.mx_tensor import to_mx
@@ -58,7 +58,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("format", "options"), CASES, ids=str)
-def test_back_ends_give_the_same_bytes(format, options, monkeypatch):
+def test_back_ends_give_the_same_bytes(format, options, monkeypatch, kernels):
     x = varied(2, 133, 301)
     x[0, 1], x[0, 2, 5], x[1, 130, 300], x[1, 3], x[1, 4] = (
         0,
@@ -161,13 +161,13 @@ def test_static_scales_offsets_and_smoothing(backend):
     assert torch.equal(q.codes, ((x * smooth / torch.tensor(0.05)).round() + 3).clamp(-128, 127).to(torch.int8))
 
 
-def test_zero_points_use_the_whole_range():
+def test_zero_points_use_the_whole_range(kernels):
     x = torch.rand(8, 256)
     errors = [(mxtile.quantize(x, "int4", zero_points=z).dequantize() - x).abs().max() for z in (False, True)]
     assert errors[1] <= 1 / 30 < errors[0]
 
 
-def test_another_axis():
+def test_another_axis(kernels):
     x = torch.randn(3, 70, 20)
     q = mxtile.quantize(x, "mxfp4", axis=1)
     assert q.shape == x.shape and q.scales.shape == (3, 3, 20)
@@ -177,6 +177,7 @@ def test_another_axis():
 @pytest.mark.parametrize("shape", [(70,), (0, 64), (3, 0), (0, 2, 32), (2, 3, 1, 33), (1, 200_001)])
 @pytest.mark.parametrize("format", ["mxfp4", "int8", "nvfp4", "fp8_block"])
 def test_any_shape(shape, format, backend):
+    shape = sized(shape, tuple(min(size, 3001) for size in shape))
     q = mxtile.quantize(torch.full(shape, 3.0), format)
     assert q.shape == shape
     torch.testing.assert_close(q.pack().dequantize(), torch.full(shape, 3.0))

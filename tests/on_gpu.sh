@@ -1,0 +1,13 @@
+#!/bin/sh
+# The GPU tests, then the GPU benchmarks, from the source tree. With TRITON_INTERPRET=1, a rehearsal on the CPU.
+set -u
+cd "$(dirname "$0")/.."
+export PYTHONPATH="src${PYTHONPATH:+:$PYTHONPATH}" MXTILE_BACKEND=triton
+"${PYTHON:-python}" -m pytest --noconftest -p no:cacheprovider --tb=short tests/test_gpu.py "$@"
+tests=$?
+"${PYTHON:-python}" -c '
+import rich
+from mxtile.bench.gpu import measure
+
+rich.print(measure(rounds=5))
+' && exit $tests

@@ -1,0 +1,342 @@
+"""The Triton back end against the reference in float64: on a GPU if there is one, otherwise under the interpreter.
+
+This file needs only PyTorch, Triton and pytest, and none of conftest.py. See tests/on_gpu.sh.
+"""
+
+import math
+import os
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import pytest
+import torch
+import triton
+from offline import hasten_interpreter
+
+import mxtile
+from mxtile import QuantizedTensor, SwiGLU
+from mxtile.gpu import blocks, machine, planning
+from mxtile.nn import Experts
+from mxtile.reference.products import activate, values
+from mxtile.schedule import Schedule
+from mxtile.tensor.dtypes import bits
+
+ON_GPU = not triton.knobs.runtime.interpret
+DEVICE, BF16 = "cuda" if ON_GPU else "cpu", torch.bfloat16
+ALL = ON_GPU or os.environ.get("MXTILE_TEST_TRITON") == "all"
+QUANTIZED = [name for name, format in mxtile.FORMATS.items() if format.scale]
+# The interpreter computes with NumPy, which remarks on every NaN.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton.runtime.interpreter")
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _triton(monkeypatch):
+    """In deterministic mode, new tensors hold NaN or the largest integer."""
+    monkeypatch.setenv("MXTILE_BACKEND", "triton")
+    if not ON_GPU:
+        hasten_interpreter(monkeypatch)
+    torch.manual_seed(0)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    with torch.device(DEVICE):
+        yield
+    torch.use_deterministic_algorithms(False)
+
+
+def by_reference(function, *args, **kwargs):
+    with patch.dict(os.environ, MXTILE_BACKEND="reference"):
+        return function(*args, **kwargs)
+
+
+def quantized(x, format, **options):
+    return x.to(format) if isinstance(format, torch.dtype) else by_reference(mxtile.quantize, x, format, **options)
+
+
+def dense(q):
+    return q.double() if isinstance(q, torch.Tensor) else values(q)
+
+
+def assert_near(got, want, tolerance):
+    """Row by row. A row that should be zero must be."""
+    error, size = (got.double() - want.double()).norm(dim=-1), want.double().norm(dim=-1)
+    assert size.any() and (error <= tolerance * size).all(), f"off by {(error / size).nan_to_num(0).max():.3g}"
+
+
+def tolerance_of(a, w):
+    """Tensor cores keep about 14 bits within a step of FP8, and truncate a float32 sum as they go."""
+    return (2e-3 if "fp8" in str(a) and "fp8" in str(w) else 1e-4) if ON_GPU else 2e-6
+
+
+@contextmanager
+def only_block(index):
+    """Each block is the cost model's choice for some product, but most of those are too large to interpret."""
+    candidates = blocks.candidates
+    planning.choose.cache_clear()
+    with patch.object(blocks, "candidates", lambda kind: [candidates(kind)[index]]):
+        yield
+    planning.choose.cache_clear()
+
+
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_quantizing_gives_the_references_bytes(name):
+    """Every bfloat16 in order, then ordinary rows."""
+    every = torch.arange(-(2**15), 2**15).to(torch.int16).view(BF16).float().view(-1, 512)
+    x = torch.cat([every, torch.randn(8, 512)])[:, :509]
+    got, want = mxtile.quantize(x, name), quantized(x.cpu(), name)
+    assert torch.equal(bits(got.scales).cpu(), bits(want.scales)) and torch.equal(
+        bits(got.codes).cpu(), bits(want.codes)
+    )
+    back = got.dequantize(BF16).cpu()
+    torch.testing.assert_close(back, by_reference(want.dequantize, BF16), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_every_code_reaches_the_tensor_cores_exactly(name):
+    """Row i holds byte i at every place in a word, between finite codes, and the inputs pick out one column each."""
+    format, like = mxtile.FORMATS[name], quantized(torch.randn(256, 128), name)
+    codes = bits(like.codes).clone()
+    codes[:, 4:8] = (torch.arange(256) % (64 if "fp6" in name else 256)).to(torch.uint8)[:, None]
+    scales = like.scales if format.scale.bits == 8 else like.scales.log2().round().exp2()
+    w = QuantizedTensor.from_parts(codes, scales, format)
+    x = torch.eye(128, dtype=BF16)[[*range(4, 16), 33, 66, 99, 127]]
+    want = (x.double()[:, None] * dense(w)).sum(-1)
+    got = mxtile.matmul(x, w.mT, out_dtype=torch.float32, schedule="data_parallel")
+    torch.testing.assert_close(got.double(), want, rtol=0, atol=0, equal_nan=True)
+
+
+def test_every_scale_byte_reaches_the_tensor_cores():
+    w = QuantizedTensor.from_parts(
+        torch.full((256, 64), 0x22, dtype=torch.uint8), torch.arange(1024).div(4).to(torch.uint8).view(256, 4), "mxfp4"
+    )
+    x = torch.eye(128, dtype=BF16)[::8]
+    got = mxtile.matmul(x, w.mT, out_dtype=torch.float32, schedule="data_parallel")
+    assert torch.equal(got[:, 1:255].double(), dense(w)[1:255, ::8].T)
+    assert got[:, 255].isnan().all() and (got[:, 0] <= 2.0**-127).all()
+
+
+@pytest.mark.parametrize(
+    ("a_format", "w_format", "index"),
+    [
+        *((BF16, "mxfp4", index) for index in range(7)),
+        *(("fp8_block", "fp8_block", index) for index in range(5)),
+        (BF16, BF16, -1),
+        ("int8", "int8", -1),
+        ("int8", "int4", -1),
+    ],
+    ids=str,
+)
+def test_every_block(a_format, w_format, index):
+    """With a full tile, a short one and an empty group, and a K that ends inside a step."""
+    n, k, tall = (1024, 2880, 1280) if ON_GPU else (128, 288, 0)
+    counts = [tall + 259, 0, 5]
+    a = quantized(torch.randn(sum(counts), k), a_format, **{"block": (1, 128)} if a_format == "fp8_block" else {})
+    w, bias = quantized(torch.randn(3, 2 * n, k) * k**-0.5, w_format), torch.randn(3, 2 * n)
+    with only_block(index):
+        got = mxtile.grouped_matmul(a, w, counts, bias=bias, activation=SwiGLU(), out_dtype=torch.float32)
+    sums = torch.cat([x @ matrix.T + b for x, matrix, b in zip(dense(a).split(counts), dense(w), bias)])
+    assert_near(got, activate(sums, SwiGLU()), tolerance_of(a_format, w_format))
+
+
+@pytest.mark.parametrize(
+    ("a_format", "w_format", "options", "m"),
+    [
+        ("fp8_block", "fp8_block", {}, 512),
+        ("fp8", "fp8_e5m2", {}, 9),
+        ("mxfp8", "mxfp4", {}, 300),
+        (torch.float16, "int4", {"zero_points": True, "block": (1, 32), "scale_dtype": BF16}, 9),
+        (torch.float32, "int8", {"zero_points": True, "block": (3, 7)}, 9),
+        (torch.float32, "nvfp4", {"axis": -2}, 9),
+    ],
+    ids=str,
+)
+def test_pairings(a_format, w_format, options, m):
+    n, k = (4112, 4096) if ON_GPU else (272 if m > 9 else 48, 256)
+    a, w = quantized(torch.randn(m, k), a_format), quantized(torch.randn(n, k), w_format, **options)
+    got = mxtile.matmul(a, w.mT, out_dtype=torch.float32)
+    assert_near(got, dense(a) @ dense(w).T, tolerance_of(a_format, w_format))
+    if ON_GPU:
+        assert all(torch.equal(mxtile.matmul(a, w.mT, out_dtype=torch.float32), got) for _ in range(20))
+
+
+def test_integer_sums_go_past_int32():
+    k = 1 << 17
+    a = torch.full((2, k + 256), -128, dtype=torch.int8)
+    schedule = "data_parallel" if ON_GPU else Schedule(tile=(16, 16))
+    assert (mxtile.matmul(a, a.T, out_dtype=torch.float32, schedule=schedule) == 2.0**31 + 2.0**22).all()
+
+
+def test_the_epilogue_alone():
+    acc, bias = (torch.randint(-5000, 5000, shape, dtype=torch.int32) for shape in ((40, 600), (600,)))
+    arguments = acc, torch.rand(40) / 50, torch.rand(600) / 20, bias
+    for activation in (SwiGLU(soft_limit=4, limit=7), mxtile.GeGLU()):
+        want = by_reference(mxtile.dequant_swiglu, *arguments, activation)
+        assert_near(mxtile.dequant_swiglu(*arguments, activation), want, 1e-5)
+
+
+@pytest.mark.parametrize("workers", [1, 3, 7, 82, 128, 170] if ALL else [7])
+def test_stream_k_over_groups_with_any_number_of_workers(workers):
+    counts, k = [1, 0, 17, 130], 2880 if ALL else 704
+    a, w = (torch.randint(-3, 4, shape, dtype=torch.int8) for shape in ((148, k), (4, 48, k)))
+    want = torch.cat([x @ matrix.T for x, matrix in zip(a.double().split(counts), w.double())])
+    got = mxtile.grouped_matmul(a, w, counts, schedule=Schedule((16, 32), split_k="tail", workers=workers))
+    assert torch.equal(got, want.int())
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        Schedule((16, 16), split_k="all", k_parts=3, workers=2),
+        Schedule((32, 64), "windowed", tail_split=(2, 3), workers=5),
+        Schedule((32, 64), "resident_a", edge_m=(2, 24), edge_n=(2, 48), workers=6),
+    ],
+    ids=["several fills of the workspace", "tail split", "edges"],
+)
+def test_schedules(schedule):
+    a, w = (torch.randint(-9, 9, shape, dtype=torch.int8) for shape in ((70, 384), (80, 384)))
+    assert torch.equal(mxtile.matmul(a, w.T, schedule=schedule), (a.double() @ w.double().T).int())
+
+
+def test_the_first_split_product_is_right():
+    ones = torch.ones(16, 4096, dtype=torch.int8)
+    assert (mxtile.matmul(ones, ones.T, schedule="split_k") == 4096).all()
+
+
+@needs_gpu
+def test_concurrent_stream_k_calls_share_nothing():
+    ones, results = torch.ones(16, 8192, dtype=torch.int8), []
+    streams = [torch.cuda.Stream() for _ in range(2)]
+    torch.cuda.synchronize()
+    for call in range(5000):
+        with torch.cuda.stream(streams[call % 2]):
+            schedule = Schedule(split_k="tail", workers=4096 if call % 3 else None)
+            results.append(mxtile.matmul(ones, ones.T, schedule=schedule))
+    torch.cuda.synchronize()
+    assert (torch.stack(results) == 8192).all()
+
+
+def test_groups_of_every_small_size():
+    w = quantized(torch.ones(2, 48, 128), "mxfp8")
+    for m in range(1, 66) if ALL else (1, 15, 16, 17, 63, 64, 65):
+        x = (torch.arange(2 * m) % 4).float()[:, None].expand(-1, 128)
+        assert torch.equal(mxtile.grouped_matmul(quantized(x, "mxfp8"), w, [m, m]), 128 * x[:, :48])
+
+
+def test_the_last_step_reads_no_scale_past_its_row():
+    like = quantized(torch.ones(2, 16, 2880), "mxfp4")
+    followed = torch.full((2, 16, 93), 255, dtype=torch.uint8)
+    scales = followed[..., 1:91].copy_(bits(like.scales))
+    w = QuantizedTensor.from_parts(like.codes, scales, "mxfp4")
+    assert (mxtile.matmul(torch.ones(1, 2880, dtype=BF16), w[1].mT, schedule="data_parallel") == 2880).all()
+
+
+def layer_of(format="mxfp4", experts=4, hidden=160, inter=96):
+    shapes = (experts, 2 * inter, hidden), (experts, hidden, inter)
+    return [quantized(torch.randn(shape) * shape[-1] ** -0.5, format) for shape in shapes]
+
+
+def batch_of(tokens, experts=4, hidden=160, top_k=2):
+    ids = torch.randint(-1, experts + 1, (tokens, top_k))
+    return torch.randn(tokens, hidden).to(BF16), ids, torch.rand(tokens, top_k)
+
+
+@pytest.mark.parametrize(
+    ("format", "inputs", "tokens", "launches"),
+    [
+        ("mxfp4", None, 9, 4),
+        ("mxfp4", None, 1500, 4),
+        ("mxfp4", "mxfp8", 9, 4),
+        ("fp8_block", "fp8_block", 700, 4),
+        ("int8", "int8", 9, 5),
+        ("nvfp4", "nvfp4", 9, 5),
+        ("mxfp4", mxtile.get_format("int8", (1, 48)), 9, 5),
+    ],
+    ids=str,
+)
+def test_layers(format, inputs, tokens, launches):
+    experts, hidden, inter = (4, 2880, 1024) if ON_GPU else (2, 160, 256 if format == "fp8_block" else 96)
+    matrices, batch = layer_of(format, experts, hidden, inter), batch_of(tokens, experts, hidden)
+    options = {"down_bias": torch.randn(experts, hidden), "activation": SwiGLU(1.702, 7.0, 1.0), "input_format": inputs}
+    with patch.object(machine, "launch", wraps=machine.launch) as launch:
+        got = mxtile.moe(*batch, *matrices, **options)
+    assert sum(call.args[1] > 0 for call in launch.call_args_list) <= launches
+    # A value on the edge between two codes may go either way.
+    assert_near(got, by_reference(mxtile.moe, *batch, *matrices, **options), 0.05 if inputs else 0.004)
+
+
+def test_routing_to_many_experts_and_all_to_one():
+    """Expert e multiplies by e, so the output names the routes."""
+    experts, tokens = 70, 300
+    down = torch.arange(experts).float().view(-1, 1, 1)
+    layer = Experts(torch.ones(experts, 1, 1), down, activation=mxtile.ReLU2(), input_format=None)
+    ids, weights = torch.tensor([0, 31, 32, 69])[torch.randint(0, 4, (tokens, 8))], torch.rand(tokens, 8)
+    for routes in (ids, torch.full_like(ids, 69)) if ALL else (ids,):
+        assert_near(layer(torch.ones(tokens, 1), routes, weights), (routes * weights).sum(1, keepdim=True), 1e-6)
+
+
+def test_routes_are_summed_in_slot_order():
+    down = torch.tensor([-(2.0**24), 2.0**24, 1]).view(3, 1, 1)
+    layer = Experts(torch.ones(3, 1, 1), down, activation=mxtile.ReLU2(), input_format=None)
+    for _ in range(100 if ON_GPU else 1):
+        got = layer(torch.ones(2, 1), torch.tensor([[1, 2, 0], [1, 0, 2]]), torch.ones(2, 3))
+        assert got.flatten().tolist() == [0, 1]
+
+
+def test_bad_ids_and_bad_tokens_touch_nothing_else():
+    gate_up, down = layer_of()
+    bits(down.scales)[3] = 255
+    layer, (x, _, weights) = Experts(gate_up, down, input_format=None), batch_of(5)
+    x[4, 7], weights[1] = math.nan, math.nan
+    got = layer(x, torch.tensor([[0, -1], [-1, 4], [5, -2], [2**40, 2**32], [0, 0]]), weights)
+    want = by_reference(mxtile.moe, x[:1], torch.tensor([[0]]), weights[:1, :1], gate_up, down, input_format=None)
+    assert_near(got[:1], want, 0.004)
+    assert not got[1:4].any() and got[4].isnan().all()
+
+
+def test_no_tokens():
+    assert Experts(*layer_of())(*batch_of(0)).shape == (0, 160)
+
+
+def test_rows_far_apart():
+    """Offsets past 2^31 elements, in tokens and in weights."""
+    torch.use_deterministic_algorithms(False)  # it would touch every page
+    x = torch.empty(2**31 + 160, dtype=BF16).as_strided((3, 160), (2**30, 1)).copy_(torch.randn(3, 160))
+    layer, (_, ids, weights) = Experts(*layer_of(), input_format=None), batch_of(3)
+    ids[2] = 1
+    assert torch.equal(layer(x, ids, weights), layer(x.contiguous(), ids, weights))
+    a = quantized(torch.randn(5, 160), "mxfp4")
+    assert_near(mxtile.matmul(a, x.T, out_dtype=torch.float32), dense(a) @ x.double().T, 3e-5)
+
+
+@needs_gpu
+def test_routes_past_two_billion_values():
+    layer = Experts(*layer_of(experts=8, hidden=7168, inter=128), input_format=None)
+    x, ids, weights = batch_of(37450, 8, 7168, top_k=8)
+    ids[-1] = torch.arange(8)
+    assert_near(layer(x, ids, weights)[-1:], layer(x[-1:], ids[-1:], weights[-1:]), 0.004)
+
+
+@needs_gpu
+def test_a_captured_layer_survives_a_larger_call():
+    layer, batch = Experts(*layer_of(), input_format=None), batch_of(4)
+    layer(*batch)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = layer(*batch)
+    layer(*batch_of(4096))
+    dirt = [torch.full((1 << size,), math.nan) for size in range(6, 26)]
+    for old, new in zip(batch, batch_of(4)):
+        old.copy_(new)
+    graph.replay()
+    assert captured.any() and torch.equal(captured, layer(*batch)) and dirt[0].isnan().all()
+
+
+@needs_gpu
+def test_a_layer_never_waits_for_the_gpu():
+    layer, batch = Experts(*layer_of(), input_format=None), batch_of(4)
+    want = layer(*batch)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        got = layer(*batch)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(got, want)
