@@ -6,8 +6,8 @@ export PYTHONPATH="src${PYTHONPATH:+:$PYTHONPATH}" MXTILE_BACKEND=triton
 "${PYTHON:-python}" -m pytest --noconftest -p no:cacheprovider --tb=short tests/test_gpu.py "$@"
 tests=$?
 "${PYTHON:-python}" -c '
-import rich
 from mxtile.bench.gpu import measure
 
-rich.print(measure(rounds=5))
+for title, facts in measure(rounds=5).items():
+    print("", title, *(f"  {name}: {fact}" for name, fact in facts.items()), sep="\n")
 ' && exit $tests

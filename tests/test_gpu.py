@@ -118,7 +118,7 @@ def test_every_scale_byte_reaches_the_tensor_cores():
     ("a_format", "w_format", "index"),
     [
         *((BF16, "mxfp4", index) for index in range(7)),
-        *(("fp8_block", "fp8_block", index) for index in range(5)),
+        *(("fp8_block", "fp8_block", index) for index in range(4)),
         (BF16, BF16, -1),
         ("int8", "int8", -1),
         ("int8", "int4", -1),
@@ -140,7 +140,7 @@ def test_every_block(a_format, w_format, index):
 @pytest.mark.parametrize(
     ("a_format", "w_format", "options", "m"),
     [
-        ("fp8_block", "fp8_block", {}, 512),
+        ("fp8_block", "fp8_block", {}, 1024),
         ("fp8", "fp8_e5m2", {}, 9),
         ("mxfp8", "mxfp4", {}, 300),
         (torch.float16, "int4", {"zero_points": True, "block": (1, 32), "scale_dtype": BF16}, 9),
@@ -156,6 +156,21 @@ def test_pairings(a_format, w_format, options, m):
     assert_near(got, dense(a) @ dense(w).T, tolerance_of(a_format, w_format))
     if ON_GPU:
         assert all(torch.equal(mxtile.matmul(a, w.mT, out_dtype=torch.float32), got) for _ in range(20))
+
+
+@pytest.mark.parametrize(
+    ("format", "activation", "schedule"),
+    [
+        ("fp8_block", None, Schedule((128, 128), split_k="all")),
+        ("fp8_block", None, Schedule((128, 256), tail_split=(1, 3), workers=3)),
+        ("fp8", SwiGLU(interleaved=True), Schedule((128, 128))),
+    ],
+    ids=["parts of K", "panels across blocks of scales", "panels of alternate rows"],
+)
+def test_inputs_on_the_left(format, activation, schedule):
+    a, w = quantized(torch.randn(130, 256), format, block=(1, 128)), quantized(torch.randn(1, 400, 256) / 16, format)
+    got = mxtile.grouped_matmul(a, w, [130], activation=activation, schedule=schedule)
+    assert_near(got, activate(dense(a) @ dense(w)[0].T, activation), tolerance_of(format, format))
 
 
 def test_integer_sums_go_past_int32():

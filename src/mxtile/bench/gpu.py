@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import mxtile
-from mxtile.bench.workload import LAYERS, Batch, Sizes
+from mxtile.bench.workload import LAYERS, Batch, Run, Sizes
 from mxtile.ops import backends
 from mxtile.schedule import Schedule
 from mxtile.tensor import QuantizedTensor
@@ -98,7 +98,7 @@ def _random(format: str, shape: tuple[int, ...], device: torch.device, **options
     )
 
 
-def _over(layer: Callable[..., Any], batches: list[Batch]) -> None:
+def _over(layer: Run, batches: list[Batch]) -> None:
     for batch in batches:
         layer(*batch)
 
@@ -106,9 +106,11 @@ def _over(layer: Callable[..., Any], batches: list[Batch]) -> None:
 def _moe(suite: Suite, sizes: Sizes, bandwidth: float, device: torch.device, rounds: int) -> Iterator[tuple[str, str]]:
     hidden, inter, experts, top_k = sizes
     matrices = [_random("mxfp4", (experts, n, k), device) for n, k in ((2 * inter, hidden), (hidden, inter))]
-    theirs = partial(_bf16_layer, *(q.dequantize(torch.bfloat16) for q in matrices))
     gate_up, down = matrices
-    ours = {inputs: mxtile.nn.Experts(gate_up, down, input_format=inputs) for inputs in ("auto", "bf16")}
+    theirs: Run = partial(_bf16_layer, gate_up.dequantize(torch.bfloat16), down.dequantize(torch.bfloat16))
+    ours: dict[str, Run] = {
+        inputs: mxtile.nn.Experts(gate_up, down, input_format=inputs) for inputs in ("auto", "bf16")
+    }
     for tokens in (*suite.few_tokens, suite.many_tokens):
         few = tokens in suite.few_tokens
         batches = [_batch(sizes, tokens, device) for _ in range(suite.batches if few else 1)]

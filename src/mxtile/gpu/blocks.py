@@ -11,7 +11,7 @@ from mxtile.gpu.records import Block, Pairing
 from mxtile.schedule.options import Device
 from mxtile.schedule.tiles import count
 
-# Steps are for 16-bit dots; byte dots take twice as many. Weights are on the wide side of all but the two-panel block.
+# Steps are for 16-bit dots; int8 takes twice as many. Weights are on the left, the wide side.
 _ONE_ACCUMULATOR = (
     Block(16, 64, 128, warps=4, resident=4),
     Block(16, 64, 256, warps=4, resident=3),
@@ -25,13 +25,16 @@ _TWO_ACCUMULATORS = (
     Block(16, 64, 128, warps=4, resident=4),
     Block(32, 64, 128, warps=4, resident=3),
     Block(64, 128, 128, warps=8, resident=1),
-    Block(128, 128, 128, warps=8, resident=1, short_m=32),
 )
-# Two panels take turns with one accumulator for the step, so the tile is twice as large.
-_TWO_PANELS = Block(128, 128, 128, warps=8, resident=1, panels=2)
+# A thread holds two scales of the left operand and 32 of the right, so a large block needs the right to share one.
+_WEIGHTS_LEFT = Block(128, 128, 128, warps=8, resident=1, short_m=32)
+_INPUTS_LEFT = Block(128, 128, 128, warps=8, resident=1, inputs_left=True)
+# Two panels take turns with the accumulator for the step, so the tile is twice as large.
+_TWO_PANELS = replace(_INPUTS_LEFT, panels=2)
 # Loads that cannot be vectors take a register for each value.
 _BY_VALUE = Block(16, 64, 32, warps=4, resident=2), Block(64, 64, 32, warps=4, resident=2)
 
+PANEL = _TWO_PANELS.n
 _RESERVED = 2 << 10  # shared memory of a program that is not for stages
 _PRODUCTS = {"bf16": 1700, "fp16": 1700, "int8": 3400, "fp8": 3000}  # in a cycle of an H100's multiprocessor
 _DECODE_ROWS = {"direct": 0, "words": 40, "gather": 400}  # decoding costs as much as this many more rows
@@ -46,6 +49,7 @@ class Kind(NamedTuple):
     pairing: Pairing
     w: Encoding
     tidy: bool  # rows of weights start and end on multiples of 16 bytes
+    tall_scales: bool  # the weights need no more than one scale for each step of a panel
     gated: bool
     machine: Machine
 
@@ -73,8 +77,10 @@ def candidates(kind: Kind) -> tuple[Block, ...]:
     if pairing.reading == "gather" or not kind.tidy:
         return _BY_VALUE
     blocks = list(_TWO_ACCUMULATORS if pairing.promoted else _ONE_ACCUMULATOR)
-    if pairing.dot in ("int8", "fp8") and pairing.reading == "direct" and pairing.promoted:
-        blocks.append(_TWO_PANELS)
+    if pairing.promoted and pairing.a_scaling != "step":
+        blocks.append(_WEIGHTS_LEFT)
+    if pairing.promoted and pairing.dot in ("int8", "fp8") and pairing.reading == "direct" and kind.tall_scales:
+        blocks += [_TWO_PANELS] if kind.gated else [_INPUTS_LEFT, _TWO_PANELS]
     return tuple(dict.fromkeys(filter(None, (_fitted(kind, block) for block in blocks))))
 
 

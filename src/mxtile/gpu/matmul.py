@@ -58,9 +58,7 @@ def matmul(p: Matmul) -> torch.Tensor | QuantizedTensor:
     if how.out == torch.int32:
         a, w = a.unscaled(), w.unscaled()
     epilogue, n, k = activations.epilogue(how.activation, how.onto is not None), how.columns(w.rows), w.columns
-    kind = product.kind_of(
-        operands.row_encoding(p.input_format, k) if p.input_format else a.encoding, w, epilogue.gated
-    )
+    kind = product.kind_of(operands.row_encoding(p.input_format, k) if p.input_format else a.encoding, w, epilogue)
 
     shape, filled = Shape(a.rows, n, k, p.rows // a.rows), p.rows
     if p.ends is not None:

@@ -39,8 +39,8 @@ class FusedExperts:
         # 16-bit output keeps.
         most_terms = 3 if second or dtype == torch.float32 else 2
         self._kinds = (
-            product.kind_of(x, self._gate_up, self._epilogue.gated),
-            product.kind_of(h, self._down, False, most_terms),
+            product.kind_of(x, self._gate_up, self._epilogue),
+            product.kind_of(h, self._down, activations.epilogue(None), most_terms),
         )
 
     def _tiling(self, index: int, plan: planning.Plan, slots: int, n: int, k: int, align: int = 1) -> Tiling:

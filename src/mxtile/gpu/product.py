@@ -35,17 +35,23 @@ class Outputs(NamedTuple):
     bias: torch.Tensor | None
 
 
-def kind_of(a: Encoding, w: Matrices, gated: bool, most_a_terms: int = 3) -> Kind:
+def kind_of(a: Encoding, w: Matrices, epilogue: Epilogue, most_a_terms: int = 3) -> Kind:
     gpu = machine.describe(w.operand.codes.device)
     pairing = pair(a, w.encoding, w.columns, w.aligned(4), gpu.capability >= 89, most_a_terms)
-    return Kind(pairing, w.encoding, w.aligned(16) and w.columns % 16 == 0, gated, gpu)
+    tall = pairing.w_scaling != "step" or _in_one_block(w.layout, blocks.PANEL, epilogue, w.rows // 2)
+    return Kind(pairing, w.encoding, w.aligned(16) and w.columns % 16 == 0, tall, epilogue.gated, gpu)
 
 
-def _one_scale(w: Layout, block: Block, grid: Grid, epilogue: Epilogue, second_half: bool) -> bool:
-    """Whether each panel lies within a block of scales. `second_half` says that the up rows start on a panel too."""
-    consecutive = not epilogue.gated or (block.panels == 2 and not epilogue.adjacent and second_half)
-    regular = grid.tile_n % block.n == 0 and grid.parts_n == grid.edge_n == 1
-    return not w.block_rows or (consecutive and regular and w.block_rows % block.n == 0)
+def _in_one_block(w: Layout, rows: int, epilogue: Epilogue, n: int) -> bool:
+    """Whether each run of this many rows of gate, of up, or of ungated weights has one scale, for `n` outputs."""
+    consecutive = not epilogue.gated or (not epilogue.adjacent and n % rows == 0)
+    return not w.block_rows or (consecutive and w.block_rows % rows == 0)
+
+
+def _one_scale(w: Layout, block: Block, grid: Grid, epilogue: Epilogue, n: int) -> bool:
+    """Whether each panel is such a run."""
+    regular = grid.tile_n % block.n == 0 and grid.parts_n == grid.edge_n == 1 and block.width(epilogue.gated) == block.n
+    return not w.block_rows or (regular and _in_one_block(w, block.n, epilogue, n))
 
 
 @lru_cache(4096)
@@ -54,7 +60,7 @@ def _specialise(
 ) -> Product:
     grid = Grid(*(getattr(t, field.name) for field in fields(Grid)))
     stages = blocks.stages(kind, block)
-    one_scale = kind.pairing.w_scaling == "step" and _one_scale(w, block, grid, epilogue, n % block.n == 0)
+    one_scale = kind.pairing.w_scaling == "step" and _one_scale(w, block, grid, epilogue, n)
     order = planning.order(kind, block)
     return Product(
         kind.pairing,

@@ -145,6 +145,7 @@ class Block:
     warps: int
     resident: int  # programs that share a multiprocessor
     panels: int = 1
+    inputs_left: bool = False  # of the dots. Only that side may come from registers, and only the other be narrow.
     short_m: int = 0  # tiles with no more rows than this take a smaller accumulator
 
     def width(self, gated: bool) -> int:

@@ -49,8 +49,7 @@ def _weights(w: Operand, panel: Panel, k: tl.tensor, P: tl.constexpr) -> tl.tupl
 
 @inline
 def _dot(inputs: tl.tensor, weights: tl.tensor, totals: tl.tensor, P: tl.constexpr) -> tl.tensor:
-    """Only the left operand may come from registers, and only the right one may be narrow."""
-    return dot(weights, inputs, totals) if P.block.panels == 1 else dot(inputs, weights, totals)
+    return dot(inputs, weights, totals) if P.block.inputs_left else dot(weights, inputs, totals)
 
 
 @inline
@@ -58,7 +57,7 @@ def _input_scales(a: Operand, panel: Panel, k: tl.tensor, P: tl.constexpr) -> tl
     L: tl.constexpr = P.a
     scales = 1.0
     if P.pairing.a_scaling == "step":
-        rows = panel.rows[None, :] if P.block.panels == 1 else panel.rows[:, None]
+        rows = panel.rows[:, None] if P.block.inputs_left else panel.rows[None, :]
         scales = scales_at(a, L, scale_offsets(a, L, panel.matrix, rows, k), True, False)
     return scales
 
@@ -68,7 +67,7 @@ def _weight_scales(w: Operand, panel: Panel, k: tl.tensor, P: tl.constexpr) -> t
     L: tl.constexpr = P.w
     scales = 1.0
     if P.pairing.w_scaling == "step":
-        rows = panel.row if P.one_w_scale else panel.rows[:, None] if P.block.panels == 1 else panel.rows[None, :]
+        rows = panel.row if P.one_w_scale else panel.rows[None, :] if P.block.inputs_left else panel.rows[:, None]
         scales = scales_at(w, L, scale_offsets(w, L, panel.matrix, rows, k), True, False)
     return scales
 
@@ -107,7 +106,7 @@ def accumulate(
     M: tl.constexpr = left.rows.shape[0]
     STEP: tl.constexpr = P.block.step
     TYPE: tl.constexpr = tl.int32 if P.pairing.integer_totals else tl.float32
-    first = tl.full((P.block.n, M), 0, TYPE) if P.block.panels == 1 else tl.full((M, P.block.n), 0, TYPE)
+    first = tl.full((M, P.block.n) if P.block.inputs_left else (P.block.n, M), 0, TYPE)
     second = first
     begin, end = start // STEP, count(start + depth, STEP)
     tl.assume(begin < end)
@@ -122,4 +121,4 @@ def accumulate(
         first = _step(first, inputs, _weights(w, right[0], k, P), by_input, by_weight[0], P)
         if P.block.panels == 2:
             second = _step(second, inputs, _weights(w, right[1], k, P), by_input, by_weight[1], P)
-    return (tl.trans(first),) if P.block.panels == 1 else (first, second)
+    return (first, second) if P.block.panels == 2 else (first if P.block.inputs_left else tl.trans(first),)
