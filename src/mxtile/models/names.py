@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from copy import copy
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -54,6 +55,14 @@ class Names:
     def is_reshaped(self, name: str) -> bool:
         """Whether transformers does more to this tensor than rename and stack it."""
         return apply_converters(name, self._reshaping)[1] is not None
+
+    def comes_reshaped(self, parameter: str) -> bool:
+        """The same, for a parameter of the model."""
+        return apply_converters(parameter, self._reversed)[1] is not None
+
+    @cached_property
+    def _reversed(self) -> list[Any]:
+        return [each.reverse_transform() for each in self._reshaping]
 
     def used(self) -> list[Any]:
         """The conversions that applied to the keys seen so far."""

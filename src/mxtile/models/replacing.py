@@ -10,6 +10,7 @@ from mxtile.models.attention import Attention
 from mxtile.models.contents import no_experts
 from mxtile.models.layers import Layer, dense_layers, expert_layers, quantizable
 from mxtile.models.modules import ModelExperts, build
+from mxtile.models.names import Names
 from mxtile.models.recipe import Recipe
 from mxtile.models.shortcuts import Norm, Router
 from mxtile.ops import backends
@@ -30,8 +31,10 @@ def quantize_rest(model: Any, recipe: Recipe) -> None:
     """Replace the experts that are still the family's own, and the float dense layers if the recipe says so."""
     layers: list[Layer] = expert_layers(model)
     if recipe.dense:
-        sources = model.all_tied_weights_keys.values()
-        dense = [layer for layer in dense_layers(model) if f"{layer.name}.weight" not in sources]
+        # No checkpoint could hold a layer that the family cuts from a larger tensor, or that others are tied to.
+        names, sources = Names(model), model.all_tied_weights_keys.values()
+        weights = {f"{layer.name}.weight": layer for layer in dense_layers(model)}
+        dense = [layer for key, layer in weights.items() if key not in sources and not names.comes_reshaped(key)]
         layers += quantizable(model, dense, layers + [module.layer for module in _packed_experts(model)])
     for layer in layers:
         if any(parameter.is_meta for parameter in model.get_submodule(layer.name).parameters()):
