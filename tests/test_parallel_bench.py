@@ -5,8 +5,8 @@ import subprocess
 import numpy as np
 import pytest
 
-from mxtile.bench import parallel, parallel_link
-from mxtile.bench import parallel_model as model
+from mxtile.bench import parallel
+from mxtile.bench.parallel import link, model
 
 TINY = {"layer": "64,64,4,2", "tokens": 64, "megabits": (1000,)}
 
@@ -36,5 +36,5 @@ def test_the_benchmark_runs_and_leaves_no_namespace():
 
 def test_namespaces_say_why_they_cannot_be_made(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(OSError, match="'ip'"), parallel_link.namespaces():
+    with pytest.raises(OSError, match="'ip'"), link.namespaces():
         pass

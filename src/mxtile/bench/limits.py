@@ -1,7 +1,7 @@
 """This machine's limits on all of PyTorch's threads: reading memory, and each dot instruction alone."""
 
 import time
-from functools import cache
+from functools import cache, partial
 
 import torch
 
@@ -49,3 +49,13 @@ def operations_per_second(arithmetic: str) -> float:
     current, core, rows = isa.current(), cores()[arithmetic], min(32 * torch.get_num_threads(), len(_buffer()))
     each = 2 * probes.chains(current) * current.lanes * core.depth
     return rows * _ROW * each / min(_seconds(kernel(probes.dots, current, core), rows) for _ in range(2))
+
+
+def measure(rounds: int) -> dict[str, float]:
+    """The best round of each."""
+    dots = {f"{name} (GOP/s)": partial(operations_per_second, name) for name in cores()}
+    each = [
+        {name: probe() for name, probe in {"memory (GB/s)": bytes_per_second, **dots}.items()}
+        for _ in range(rounds + 3)
+    ]
+    return {name: max(found[name] for found in each) / 1e9 for name in each[0]}

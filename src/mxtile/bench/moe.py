@@ -1,5 +1,6 @@
 """The MoE layer against PyTorch and the C++ engines."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
@@ -41,6 +42,7 @@ def _in_worker(action: str, *arguments: Any) -> Any:
     if action != "build":
         return getattr(_remote[0], action)(*arguments)
     name, format, build = arguments
+    os.dup2(2, 1)  # the engines' chatter stays out of the report
     _remote.append(Contender(Layer(name, format), build))
     torch.set_num_threads(1)  # PyTorch's idle workers would spin against the engine's
 
@@ -54,6 +56,8 @@ def engines(format: str, tokens: int, ik: Path | None, llama_cpp: Path | None, k
             found[name + ("" if repack else ", not repacked")] = build
     if kt and format in KINDS:
         found["kt-kernel"] = partial(Kt, folder=str(kt), threads=threads, most_tokens=tokens)
+        if threads > 1:  # its caller spins too, and needs a core when calls are short
+            found["kt-kernel, one core spare"] = partial(Kt, folder=str(kt), threads=threads - 1, most_tokens=tokens)
     return found
 
 

@@ -57,6 +57,7 @@ def race(case: Case, rounds: int) -> list[Result]:
     times: dict[str, list[float]] = {name: [] for name in case.contenders}
     floors: list[dict[str, float]] = []
     for _ in range(rounds):
+        time.sleep(0.04)  # some engines' threads spin this much longer
         floors.append({"memory": case.bytes and case.bytes / limits.bytes_per_second()})
         floors[-1][case.arithmetic] = case.operations and case.operations / limits.operations_per_second(
             case.arithmetic

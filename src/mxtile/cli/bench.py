@@ -120,8 +120,7 @@ def bench(
     results: list[Result] = []
     sections: dict[str, Any] = {"machine": describe()}
     with torch.no_grad(), err.status("Measuring limits") as status:
-        sections["limits"] = {"memory (GB/s)": limits.bytes_per_second() / 1e9}
-        sections["limits"] |= {f"{name} (GOP/s)": limits.operations_per_second(name) / 1e9 for name in limits.cores()}
+        sections["limits"] = limits.measure(rounds)
         for case in cases():
             status.update(case.name)
             results += race(case, rounds)

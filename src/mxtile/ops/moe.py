@@ -58,6 +58,18 @@ def expert_weights(
     return ExpertWeights(gate_up, down, biases[0], biases[1], activation, formats, order)
 
 
+def check_routing(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, hidden: int) -> torch.Size:
+    """Returns the shape of the ids."""
+    shape, routing = x.shape, ids.shape
+    if len(shape) != 2 or shape[1] != hidden:
+        raise ValueError(f"x must have shape [tokens, {hidden}], got {list(shape)}")
+    if len(routing) != 2 or routing[0] != shape[0]:
+        raise ValueError(f"ids must have shape [{shape[0]}, k], a row for each token of x; got {list(routing)}")
+    if weights.shape != routing:
+        raise ValueError(f"weights must have the shape of ids, {list(routing)}; got {list(weights.shape)}")
+    return routing
+
+
 class PreparedExperts:
     """Checked weights, and the back end's layer for each combination of types that has been seen."""
 
@@ -85,13 +97,7 @@ class PreparedExperts:
             check_tensor("x", x, FLOATS, self._device)
             check_tensor("ids", ids, INDEX_TYPES, self._device)
             check_tensor("weights", weights, FLOATS, self._device)
-        shape, routing = x.shape, ids.shape
-        if len(shape) != 2 or shape[1] != self._hidden:
-            raise ValueError(f"x must have shape [tokens, {self._hidden}], got {list(shape)}")
-        if len(routing) != 2 or routing[0] != shape[0]:
-            raise ValueError(f"ids must have shape [{shape[0]}, k], a row for each token of x; got {list(routing)}")
-        if weights.shape != routing:
-            raise ValueError(f"weights must have the shape of ids, {list(routing)}; got {list(weights.shape)}")
+        routing = check_routing(x, ids, weights, self._hidden)
         if 0 in routing:
             layer = _no_routes
         elif layer is None:

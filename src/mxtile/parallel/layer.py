@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from mxtile.formats import Format
 from mxtile.nn import Experts
-from mxtile.ops.moe import expert_weights
+from mxtile.ops.moe import check_routing, expert_weights
 from mxtile.ops.operands import INDEX_TYPES, row_format
 from mxtile.parallel.channel import Channel, channel_of
 from mxtile.parallel.exchange import Header, finish_round, load, open_round, wave_count
@@ -104,12 +104,7 @@ class ExpertParallel(torch.nn.Module):
     def _checked_ids(self, steps: Steps, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> np.ndarray:
         check_tensor("ids", ids, INDEX_TYPES, steps.device)
         check_tensor("weights", weights, FLOATS, steps.device)
-        if x.ndim != 2 or x.shape[1] != steps.hidden:
-            raise ValueError(f"x must have shape [tokens, {steps.hidden}], got {list(x.shape)}")
-        if ids.ndim != 2 or len(ids) != len(x):
-            raise ValueError(f"ids must have shape [{len(x)}, k], a row for each token of x; got {list(ids.shape)}")
-        if weights.shape != ids.shape:
-            raise ValueError(f"weights must have the shape of ids, {list(ids.shape)}; got {list(weights.shape)}")
+        check_routing(x, ids, weights, steps.hidden)
         found = ids.numpy(force=True).astype(np.int64, order="C", copy=False)
         if (wrong := (found < -1) | (found > self.num_experts)).any():
             raise bad_id(ids, int(wrong.argmax()), self.num_experts)

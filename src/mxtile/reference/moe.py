@@ -14,17 +14,14 @@ def experts(weights: ExpertWeights, dtype: torch.dtype, routing_dtype: torch.dty
     return partial(_layer, weights, dtype)
 
 
-def expert(w: ExpertWeights, index: int, x: torch.Tensor) -> torch.Tensor:
-    """One expert's float32 output. Gradients pass through the quantizing of inputs as if it were exact."""
+def _expert(w: ExpertWeights, index: int, x: torch.Tensor) -> torch.Tensor:
+    """One expert's float32 output."""
     for matrices, bias, activation, format in (
         (w.gate_up, w.gate_up_bias, w.activation, w.input_formats[0]),
         (w.down, w.down_bias, None, w.input_formats[1]),
     ):
         matrix = values(matrices[index])
-        inputs = x.to(matrix.dtype)
-        if format:
-            inputs = values(quantize_rows(x.detach(), format)) + (inputs - inputs.detach())
-        sums = inputs @ matrix.mT
+        sums = (values(quantize_rows(x, format)) if format else x.to(matrix.dtype)) @ matrix.mT
         x = activate(sums if bias is None else sums + bias[index], activation).float()
     return x
 
@@ -42,7 +39,7 @@ def _layer(
     routes = x.new_zeros(*ids.shape, x.shape[1], dtype=dtype)
     for index in ids[used].unique().tolist():
         tokens, slots = torch.where(ids == index)
-        routes[tokens, slots] = expert(w, index, x[tokens]).to(dtype)
+        routes[tokens, slots] = _expert(w, index, x[tokens]).to(dtype)
     positions = torch.arange(ids.numel(), device=ids.device).view(ids.shape)
     return combine(routes.flatten(0, 1), torch.where(used, positions, -1), weights)
 

@@ -5,9 +5,8 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from mxtile.bench import parallel_link as link
-from mxtile.bench import parallel_model as model
-from mxtile.bench.parallel_ranks import ALONE, NARROW, ONE_WAVE, OURS, PLAIN, RANKS, started
+from mxtile.bench.parallel import link, model
+from mxtile.bench.parallel.ranks import ALONE, NARROW, ONE_WAVE, OURS, PLAIN, RANKS, started
 from mxtile.bench.race import Case, Result, race
 from mxtile.bench.workload import Sizes, sizes_of
 

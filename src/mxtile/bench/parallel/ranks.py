@@ -16,7 +16,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from mxtile.bench import parallel_link, workload
+from mxtile.bench import workload
+from mxtile.bench.parallel import link
 from mxtile.bench.workload import Layer, Run, stacked
 from mxtile.nn import Experts
 from mxtile.ops.backends import backend
@@ -71,8 +72,8 @@ class Rank:
         }
 
     def connect(self, namespaces: Sequence[str]) -> None:
-        parallel_link.enter(namespaces[self.rank])
-        os.environ["GLOO_SOCKET_IFNAME"] = parallel_link.INTERFACE
+        link.enter(namespaces[self.rank])
+        os.environ["GLOO_SOCKET_IFNAME"] = link.INTERFACE
         self.runs[True] = self._contenders(True)
 
     def start(self, tokens: int) -> None:
