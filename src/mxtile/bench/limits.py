@@ -1,6 +1,7 @@
 """This machine's limits on all of PyTorch's threads: reading memory, and each dot instruction alone."""
 
 import time
+from collections.abc import Callable
 from functools import cache, partial
 
 import torch
@@ -52,10 +53,8 @@ def operations_per_second(arithmetic: str) -> float:
 
 
 def measure(rounds: int) -> dict[str, float]:
-    """The best round of each."""
-    dots = {f"{name} (GOP/s)": partial(operations_per_second, name) for name in cores()}
-    each = [
-        {name: probe() for name, probe in {"memory (GB/s)": bytes_per_second, **dots}.items()}
-        for _ in range(rounds + 3)
-    ]
-    return {name: max(found[name] for found in each) / 1e9 for name in each[0]}
+    """The best round of each, after a few in which the system spreads the threads over its cores."""
+    measured: dict[str, Callable[[], float]] = {"memory (GB/s)": bytes_per_second}
+    measured |= {f"{name} (GOP/s)": partial(operations_per_second, name) for name in cores()}
+    each = [{name: probe() for name, probe in measured.items()} for _ in range(rounds + 3)]
+    return {name: max(found[name] for found in each) / 1e9 for name in measured}
