@@ -128,3 +128,13 @@ def test_the_choice_follows_what_is_allowed(monkeypatch):
     monkeypatch.setenv("MXTILE_ISA", "amx")
     with pytest.raises(ValueError, match="MXTILE_ISA must be one of portable"):
         isa.current()
+
+
+@pytest.mark.parametrize("lowest", [0, 3, 5, 8, 120, 128, 129, 200])
+def test_folding_holds_at_any_scale(lowest):
+    """Scales four apart fold or not by their size. The inputs bring the products back into float32's range."""
+    codes, scales = torch.randint(256, (64, 128)).byte(), torch.randint(lowest, lowest + 4, (64, 8)).byte()
+    codes[:, :16], codes[5] = 0, 0
+    w = mxtile.QuantizedTensor.from_parts(codes, scales, "mxfp4")
+    a = mxtile.quantize(torch.randn(9, 256) * 2.0 ** (100 - lowest), "int8", (1, 64))
+    assert_product(a, w.pack())

@@ -39,7 +39,7 @@ def multiply(
     """
     vectors = min(isa.vectors, width // isa.lanes)
     tile_rows, passes = min(8, isa.tile_rows(pairing.core) * isa.vectors // vectors), width // (vectors * isa.lanes)
-    kernel = Microkernel(isa, pairing, pairing.step(folded), vectors, table, totals, panel.columns)
+    kernel = Microkernel(isa, pairing, folded, vectors, table, totals, panel.columns)
     # Lines of weights for each value of K that a pass covers.
     lines = sum(pairing.b.planes(4096)) / 4096 / LINE * vectors * isa.lanes / STRIP
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import cycle
+from typing import Any
 
 from mxtile.cpu.isa import Isa
 from mxtile.cpu.isa.cores import NIBBLE_DOT
 from mxtile.cpu.jit.flow import Pointer, Variable, at, forget_memory, index, loop
-from mxtile.cpu.jit.vector import F32, I16, I32, Value, fma, minimum, where
+from mxtile.cpu.jit.vector import F32, I16, I32, U16, Value, fma, minimum, where
 from mxtile.cpu.kernels.pairing import ROW_HEADER, Pairing
 from mxtile.cpu.kernels.weights import Step, Weights
 from mxtile.cpu.records import TOTALS_STRIDE, Ahead
@@ -54,11 +56,15 @@ class Microkernel:
 
     isa: Isa
     pairing: Pairing
-    step: int
+    folded: bool
     vectors: int
     table: Pointer
     totals: Pointer
     columns: Value
+
+    @property
+    def step(self) -> int:
+        return self.pairing.step(self.folded)
 
     def run(
         self, weights: Weights, first: Value, rows: int, start: Value, stop: Value, prefetch: Callable[[], None]
@@ -80,6 +86,8 @@ class Microkernel:
             if not in_registers:
                 forget_memory()
             scales = [step.scale() if self.pairing.b_rescaled else None for step in steps]
+            if self.folded and self.pairing.core.integer:
+                sums, scales = [*map(_lowered, sums, cycle(scales))], [None] * self.vectors
             _add(totals, sums, self._scales(inputs, scales, number, self.pairing.a_rescaled and not nests))
 
         def add_record(totals: Sequence[Variable | _InMemory], column: Value, record: Value) -> None:
@@ -153,6 +161,11 @@ class Microkernel:
                 yield from (own if scale is None else scale * own for scale in scales)
             else:
                 yield from scales
+
+
+def _lowered(total: Value, by: Any) -> Value:
+    """An integer as a float with a smaller exponent. That leaves the multipliers to the dots; zero stays zero."""
+    return total.to(F32).view(U16).generic("usub.sat", by.view(U16)).view(F32)
 
 
 def _add(totals: Sequence[Variable | _InMemory], terms: list[Value], scales: Iterator[Value | None]) -> None:

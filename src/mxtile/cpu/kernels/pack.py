@@ -6,7 +6,7 @@ from mxtile.cpu.isa import Isa
 from mxtile.cpu.jit.flow import Pointer, Variable, at, index, loop, sweep, when
 from mxtile.cpu.jit.vector import BOOL, U8, U32, Value, minimum, where
 from mxtile.cpu.kernels.microkernel import Prefetcher
-from mxtile.cpu.kernels.pairing import fold_span
+from mxtile.cpu.kernels.pairing import FOLDED_FP4, fold_span
 from mxtile.cpu.kernels.rows import Row, load
 from mxtile.cpu.kernels.weights import largest_exponent
 from mxtile.cpu.records import GROUP, Ahead, Panel, Rows
@@ -121,7 +121,7 @@ def _from_columns(
 
 
 def _folds(encoding: Encoding, panel: Panel[Value], start: Value, stop: Value) -> Value:
-    """Whether all codes are finite, and each block's scale is near its group's largest or its codes are all zero."""
+    """Whether all codes are finite, and each block's scale is in range of its group's or its codes are all zero."""
     element = encoding.element
     assert isinstance(element, Minifloat)
     each, lines = 0xFFFFFFFF // ((1 << element.bits) - 1), element.bits  # a 1 in each code; lines in a block
@@ -133,6 +133,10 @@ def _folds(encoding: Encoding, panel: Panel[Value], start: Value, stop: Value) -
             exponents = (scales + group // GROUP * LINE).load(U32, STRIP)
             below = largest_exponent(exponents).view(U8) - exponents.view(U8)
             far = below.generic("usub.sat", fold_span(encoding)).view(U32)
+            if element.bits == 4:
+                least, most = (U8(limit, 4 * STRIP) for limit in FOLDED_FP4)
+                far |= least.generic("usub.sat", exponents.view(U8)).view(U32)
+                lost.value |= exponents.view(U8).generic("usub.sat", most).view(U32)
             with when(far.reduce("or") > 0 if element.specials == "none" else BOOL(1)):
                 for k in loop(group, minimum(group + GROUP, stop), 32):
                     largest = where((far >> (k % GROUP // 4).to(U32) & 255) > 0, U32(0), finite * each).view(U8)

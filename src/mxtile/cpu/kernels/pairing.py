@@ -11,6 +11,7 @@ from mxtile.formats.elements import BF16, E8M0, Minifloat
 from mxtile.formats.strips import Encoding, ceil_div, round_up
 
 FOLD_BITS = 3
+FOLDED_FP4 = 8, 131  # the E8M0 bytes at which lowering a sum's exponent can neither underflow nor need to raise it
 ROW_HEADER = 8  # a staged row starts with its float32 factor
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import reduce
 from itertools import islice
-from math import gcd
+from math import gcd, log2
 from typing import Protocol
 
 from mxtile.cpu.isa import Isa
@@ -19,7 +19,8 @@ from mxtile.formats.strips import K_ALIGN, LINE, STRIP
 class Step(Protocol):
     """One register of columns, over the values of K between two rescales."""
 
-    def scale(self) -> Value: ...
+    def scale(self) -> Value:
+        """For folded integers, what to take from a float's bits instead of multiplying it by the scale."""
 
     def offset(self) -> Value:
         """How far the integer words lie above the weights, where zero points make that differ by column."""
@@ -67,8 +68,8 @@ class _PackedStep:
             self.top = largest_exponent(exponents)
             below = self.top.view(U8) - exponents.view(U8)
             # Integers shift up from the smallest scale allowed. Floats come down from the largest.
-            self.headroom = FOLD_BITS if self.pairing.core.integer else 0
-            self.shifts = (U8(FOLD_BITS, below.lanes).generic("usub.sat", below) if self.headroom else below).view(U32)
+            integer = self.pairing.core.integer
+            self.shifts = (U8(FOLD_BITS, below.lanes).generic("usub.sat", below) if integer else below).view(U32)
 
     def _line(self, plane: Pointer, line: Value) -> Value:
         return (plane + line * LINE).load(U32, self.isa.lanes)
@@ -88,7 +89,9 @@ class _PackedStep:
         unit = self.pairing.unit(self.encoding)
         if self.shifts is None:
             return self._scale_at(self.k) * unit
-        return numerics.decode(self.isa, E8M0, self.top) * (unit / 2**self.headroom)
+        if not self.pairing.core.integer:
+            return numerics.decode(self.isa, E8M0, self.top)
+        return ((127 + FOLD_BITS - round(log2(unit)) - (self.top & 255)) << 23).view(F32)
 
     def offset(self) -> Value:
         return self._zero_at(self.k) + self.pairing.core.offset
