@@ -5,11 +5,14 @@ import copy
 import pytest
 import tiny
 import torch
+from conftest import at_page_end
 from transformers import DynamicCache
 
 import mxtile
+from mxtile.cpu.block_jobs import Heads
 from mxtile.cpu.blocks import CausalAttention
 from mxtile.models.shortcuts import Norm, Router
+from mxtile.tensor.dtypes import FLOATS
 
 SMALL = {"intermediate_size": 64, "num_local_experts": 4}
 SETTINGS = {
@@ -59,6 +62,24 @@ def test_long_sequences_outgrow_their_room(isa, calls, monkeypatch):
     ids = torch.randint(96, (1, 290))
     assert tiny.distance(in_steps(fast, ids, [131] + [1] * 159), in_steps(own, ids, 290)) < 1e-4
     assert len(calls) == 160
+
+
+@pytest.mark.parametrize(("dtype", "width", "tolerance"), [(torch.bfloat16, 64, 4e-3), (torch.float32, 128, 1e-5)])
+def test_attention_kernels_against_float64(dtype, width, tolerance):
+    """The cache starts full of NaN, and every tensor ends at an unmapped page."""
+    attend, tokens, room = CausalAttention(Heads(FLOATS[dtype], width, 2, 3, 0.3)), 151, 160
+    q, k, v = (torch.randn(2, tokens, heads, width).to(dtype) for heads in (6, 2, 2))
+    keys, values = (at_page_end(torch.full((2, 2, room, width), torch.nan, dtype=dtype)) for _ in range(2))
+    found = []
+    for start, stop in ((0, 149), (149, 150), (150, 151)):
+        parts = [at_page_end(t[:, start:stop]) for t in (q, k, v)]
+        projected = tuple(word for t in parts for word in (t.data_ptr(), t[0, 0].nbytes))
+        cos, sin = (at_page_end(torch.full((1, stop - start, width), value, dtype=dtype)) for value in (1, 0))
+        found.append(attend(projected, cos, sin, (keys.data_ptr(), values.data_ptr(), room), start, 2, stop - start))
+    exact = [t.double().transpose(1, 2) for t in (q, k, v)]
+    expected = torch.nn.functional.scaled_dot_product_attention(*exact, is_causal=True, scale=0.3, enable_gqa=True)
+    expected = expected.transpose(1, 2).flatten(2)
+    assert ((torch.cat(found, 1) - expected).norm(dim=2) < tolerance * expected.norm(dim=2)).all()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -1,15 +1,18 @@
-"""Causal attention in float32: for one new token of each sequence, and for whole prompts."""
+"""Causal attention with float32 sums: for one new token of each sequence, and for whole prompts."""
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from mxtile.cpu.block_jobs import KEY_ALIGN, Attention, Heads
 from mxtile.cpu.isa import Isa
+from mxtile.cpu.isa.portable import FLOAT_FMA
 from mxtile.cpu.jit.flow import Pointer, Variable, at, loop, stack
-from mxtile.cpu.jit.vector import F32, I32, I64, Value, fma, iota, maximum, minimum, where
+from mxtile.cpu.jit.vector import F32, I32, I64, U32, Value, fma, iota, maximum, minimum, where
 from mxtile.cpu.kernels import functions
 from mxtile.cpu.kernels.rows import LANES, load_floats
 from mxtile.cpu.kernels.tokenwise import across, store_floats
+from mxtile.formats.elements import BF16
 
 _VECTOR = 4 * LANES  # bytes
 _KEYS = 64  # that a block of a prompt's queries meets at a time
@@ -90,31 +93,36 @@ def query_block(isa: Isa) -> int:
     return 4 * LANES if isa.lanes >= LANES else LANES
 
 
+def _words(vectors: list[Value]) -> Value:
+    """What a core multiplies: one float32 in each lane, or two rounded to bfloat16."""
+    low, high = (vector.view(U32) for vector in (vectors[0], vectors[-1]))
+    return low if len(vectors) == 1 else (low + 0x8000) >> 16 | (high + 0x8000) & 0xFFFF0000
+
+
 def _product(
+    dot: Callable[[Value, Value, Value], Value],
     out: Pointer,
     rows: int,
     left: Callable[[Value, Value], Pointer],
-    depth: int,
+    steps: int,
     right: Pointer,
     keep: list[Value | None],
 ) -> None:
     """out[row] = out[row] · keep + Σ left(row, step) · right[step]. Rows are `len(keep)` vectors; None means 0."""
     stride, offsets = len(keep) * _VECTOR, range(0, len(keep) * _VECTOR, _VECTOR)
+
+    def kept(place: Pointer, factor: Value | None) -> Variable:
+        return Variable(F32(0, LANES) if factor is None else place.load(F32, LANES) * factor)
+
     for row in loop(0, rows, _ROWS):
         places = [[out + (row + i) * stride + offset for offset in offsets] for i in range(_ROWS)]
-        totals = [
-            [
-                Variable(F32(0, LANES) if factor is None else place.load(F32, LANES) * factor)
-                for place, factor in zip(line, keep)
-            ]
-            for line in places
-        ]
-        for step in loop(0, depth, never_empty=True):
-            vectors = [(right + step * stride + offset).load(F32, LANES) for offset in offsets]
+        totals = [list(map(kept, line, keep)) for line in places]
+        for step in loop(0, steps, never_empty=True):
+            vectors = [(right + step * stride + offset).load(U32, LANES) for offset in offsets]
             for i, line in enumerate(totals):
-                scalar = left(row + i, step).load(F32)
+                word = left(row + i, step).load(U32).splat(LANES)
                 for total, vector in zip(line, vectors):
-                    total.value = fma(vector, scalar, total.value)
+                    total.value = dot(total.value, vector, word)
         for targets, line in zip(places, totals):
             for place, total in zip(targets, line):
                 place.store(total.value)
@@ -122,51 +130,67 @@ def _product(
 
 def attend_prompt(isa: Isa, heads: Heads, item: Value, job: Attention[Value]) -> None:
     """An item is a block of one head's queries, with no past. Each query has a lane, so softmax needs no shuffles."""
-    block, width, query_heads = query_block(isa), heads.width, heads.kv_heads * heads.group
-    head_bytes, blocks, last = heads.element.size(width), (job.tokens + block - 1) // block, job.tokens - 1
+    core = isa.bf16_core() if heads.element == BF16 and isa.lanes == LANES else FLOAT_FMA
+    dot, depth, block, width = partial(isa.dot, core), core.depth, query_block(isa), heads.width
+    head_bytes, words, query_heads = heads.element.size(width), width // depth, heads.kv_heads * heads.group
+    blocks, last, vectors = (job.tokens + block - 1) // block, job.tokens - 1, range(0, block, LANES)
     head, first = item // blocks, (blocks - 1 - item % blocks) * block  # the longest go first
-    cached = [at(cache) + head // heads.group * job.room * head_bytes for cache in (job.keys, job.values)]
-    queries, outputs, scores = stack(4 * width * block), stack(4 * width * block), stack(4 * _KEYS * block)
-    keys, values = stack(4 * _KEYS * width), stack(4 * _KEYS * width)
-    vectors = range(0, block, LANES)
+    queries, outputs, scores = stack(4 * words * block), stack(4 * width * block), stack(4 * _KEYS * block)
+    keys, values = stack(4 * _KEYS * words), stack(4 * _KEYS * words)
 
     def query(lane: Value) -> Pointer:
         token = head // query_heads * job.tokens + minimum(first + lane, last)
         return at(job.queries) + (token * query_heads + head % query_heads) * head_bytes
 
-    def widen(source: Pointer, target: Pointer) -> None:
-        for i, part in enumerate(_head(isa, heads, source)):
-            (target + i * _VECTOR).store(part)
+    def cached(cache: Value, key: Value) -> Pointer:
+        return at(cache) + (head // heads.group * job.room + minimum(key, last)) * head_bytes
+
+    def stage(source: Pointer, row: Value) -> None:
+        """A head as words, in a row of `keys`."""
+        for i in range(0, words, LANES):
+            part = source + heads.element.size(i * depth)
+            (keys + (row * words + i) * 4).store(
+                part.load(U32, LANES) if depth > 1 else load_floats(isa, heads.element, part, None)
+            )
 
     for lane in loop(0, block):
-        widen(query(lane), keys + lane * (4 * width))
-    for column in loop(0, width):
+        stage(query(lane), lane)
+    for word in loop(0, words):
         for offset in vectors:
-            transposed = (keys + (column + offset * width) * 4).gather(F32, iota(LANES, I64) * width)
-            (queries + (column * block + offset) * 4).store(transposed * heads.scale)
-            (outputs + (column * block + offset) * 4).store(F32(0, LANES))
+            transposed = (keys + (word + offset * words) * 4).gather(U32, iota(LANES, I64) * words)
+            (queries + (word * block + offset) * 4).store(transposed)
+    for position in loop(0, 4 * width * block, _VECTOR):
+        (outputs + position).store(F32(0, LANES))
+
+    def score(key: Value, offset: int) -> Pointer:
+        return scores + (key * block + offset) * 4
 
     tops, sums = ([Variable(F32(start, LANES)) for _ in vectors] for start in (-3.4e38, 0))
     for start in loop(0, minimum(first + block, job.tokens), _KEYS):
         for key in loop(0, _KEYS):
-            for cache, wide in zip(cached, (keys, values)):
-                widen(cache + minimum(start + key, last) * head_bytes, wide + key * (4 * width))
-        _product(scores, _KEYS, lambda key, i: keys + (key * width + i) * 4, width, queries, [None] * len(vectors))
+            stage(cached(job.keys, start + key), key)
+        for step in loop(0, _KEYS // depth):
+            rows = [_head(isa, heads, cached(job.values, start + step * depth + i)) for i in range(depth)]
+            for i, parts in enumerate(zip(*rows)):
+                (values + (step * width + i * LANES) * 4).store(_words(list(parts)))
+        _product(dot, scores, _KEYS, lambda key, i: keys + (key * words + i) * 4, words, queries, [None] * len(vectors))
+
         before = [top.value for top in tops]
         for key in loop(0, _KEYS):
             for offset, top in zip(vectors, tops):
-                place, later = scores + (key * block + offset) * 4, iota(LANES) + offset < (start + key - first).to(I32)
-                place.store(where(later, -math.inf, place.load(F32, LANES)))
-                top.value = maximum(top.value, place.load(F32, LANES))
+                is_later = iota(LANES) + offset < (start + key - first).to(I32)
+                scaled = where(is_later, -math.inf, score(key, offset).load(F32, LANES) * heads.scale)
+                score(key, offset).store(scaled)
+                top.value = maximum(top.value, scaled)
         keep = [_weight(old, top.value) for old, top in zip(before, tops)]
         for total, factor in zip(sums, keep):
             total.value *= factor
-        for key in loop(0, _KEYS):
+        for step in loop(0, _KEYS // depth):
             for offset, top, total in zip(vectors, tops, sums):
-                place = scores + (key * block + offset) * 4
-                place.store(weight := _weight(place.load(F32, LANES), top.value))
-                total.value += weight
-        _product(outputs, width, lambda i, key: values + (key * width + i) * 4, _KEYS, scores, [*keep])
+                weights = [_weight(score(step * depth + i, offset).load(F32, LANES), top.value) for i in range(depth)]
+                score(step, offset).store(_words(weights))
+                total.value += sum(weights[1:], weights[0])
+        _product(dot, outputs, width, lambda i, j: values + (j * width + i) * 4, _KEYS // depth, scores, [*keep])
 
     for offset, total in zip(vectors, sums):
         (scores + offset * 4).store(total.value)
