@@ -16,6 +16,8 @@ from mxtile.tensor.quantized import QuantizedTensor
 class PackedTensor(QuantizedTensor):
     """`codes`, `scales` and `zero_points` are rebuilt when asked for. Pickles hold the checkpoint layout."""
 
+    _fields = *QuantizedTensor._fields, "sections", "asymmetric", "plans"
+
     def __init__(
         self,
         format: Format,

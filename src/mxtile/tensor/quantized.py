@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 
@@ -16,6 +16,8 @@ from mxtile.tensor.dtypes import bits, dtype_of
 
 class QuantizedTensor:
     """Values are (code - zero point) · scale · global scale. Make one with `mxtile.quantize` or `from_parts`."""
+
+    _fields: ClassVar[tuple[str, ...]] = "_format", "_shape", "_transposed", "_tensors", "_global_scale"
 
     def __init__(
         self,
@@ -142,7 +144,8 @@ class QuantizedTensor:
 
     def _copy(self) -> Self:
         copy = object.__new__(type(self))
-        copy.__dict__.update(self.__dict__)
+        for name in self._fields:  # torch.compile cannot trace a copy of `__dict__`
+            setattr(copy, name, getattr(self, name))
         return copy
 
     def _mapped(self, function: Callable[[torch.Tensor], torch.Tensor], shape: Sequence[int]) -> Self:
