@@ -18,6 +18,7 @@ SMALL = {"intermediate_size": 64, "num_local_experts": 4}
 SETTINGS = {
     "granitemoe": {},
     "granitemoeshared": SMALL | {"shared_intermediate_size": 32},
+    "granitemoehybrid": SMALL | {"layer_types": ["full_attention"] * 2, "position_embedding_type": "rope"},
     "mixtral": {"head_dim": 96, "num_key_value_heads": 1},
     "olmoe": {},
     "qwen2_moe": {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64, "num_experts": 4},
@@ -143,6 +144,13 @@ def test_merged_projections_follow_their_modules():
     for model in (fast, own):
         model.model.layers[0].self_attn.v_proj.register_forward_hook(lambda _, __, out: -out)
     assert tiny.distance(tiny.logits(fast), tiny.logits(own)) < 1e-4
+
+
+def test_a_router_beside_attention_of_another_kind():
+    model = tiny.model("qwen3_next")
+    fast, own = (mxtile.quantize_model(copy.deepcopy(model), "mxfp4", None, shortcuts=s) for s in (True, False))
+    assert type(fast.model.layers[0].mlp.gate.forward) is Router
+    assert tiny.distance(in_steps(fast, tiny.IDS[:1], 11), in_steps(own, tiny.IDS[:1], 11)) < 1e-4
 
 
 def test_norms_of_another_form_are_left_alone():

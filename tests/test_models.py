@@ -9,6 +9,7 @@ import torch
 from compressed_tensors.entrypoints.convert import CompressedTensorsDequantizer
 from peft import LoraConfig, PeftModel, get_peft_model
 from torchao.prototype.mx_formats.mx_tensor import MXTensor
+from transformers import Qwen3VLMoeConfig, Qwen3VLMoeForConditionalGeneration
 
 import mxtile
 from mxtile.models.converting import Conversion
@@ -45,6 +46,32 @@ def test_family(family, tmp_path):
     loaded = [mxtile.from_pretrained(tmp_path / name, input_format=None) for name in ("converted", "saved")]
     for model in (in_memory, mxtile.from_pretrained(tmp_path / "float", "mxfp4", None), *loaded):
         assert tiny.distance(tiny.logits(model), tiny.logits(theirs)) < 1e-4
+
+
+def test_a_family_that_is_no_causal_language_model_and_stores_experts_transposed(tmp_path):
+    sizes = {"vocab_size": 96, "hidden_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 128}
+    text = sizes | {"num_key_value_heads": 2, "moe_intermediate_size": 96, "num_experts": 4, "num_experts_per_tok": 2}
+    vision = {"depth": 1, "hidden_size": 32, "num_heads": 2, "out_hidden_size": 128, "deepstack_visual_indexes": [0]}
+    theirs = Qwen3VLMoeForConditionalGeneration(Qwen3VLMoeConfig(text_config=text, vision_config=vision)).eval()
+    theirs.save_pretrained(tmp_path / "float")
+    config, tensors = tiny.read(tmp_path / "float")
+    for name, weight in theirs.named_parameters():
+        if ".experts." in name:
+            tensors[name] = weight.detach().mT
+    tiny.write(tmp_path / "float", config, tensors)
+    assert tiny.distance(tiny.logits(mxtile.from_pretrained(tmp_path / "float")), tiny.logits(theirs)) < 1e-5
+    convert(tmp_path / "float", tmp_path / "converted", "mxfp4")
+    ours = mxtile.from_pretrained(tmp_path / "converted", input_format=None)
+    assert type(ours) is type(theirs)
+    assert tiny.distance(tiny.logits(ours), tiny.logits(mxtile.quantize_model(theirs, "mxfp4", None))) < 1e-5
+
+
+def test_a_loaded_model_can_be_quantized_once(granite):
+    model = mxtile.quantize_model(mxtile.from_pretrained(granite, device_map="cpu"), "mxfp4", dense="int8")
+    assert tiny.distance(tiny.logits(model), tiny.logits(mxtile.from_pretrained(granite, "mxfp4", dense="int8"))) < 1e-5
+    assert mxtile.quantize_model(model, "mxfp4") is model
+    with pytest.raises(ValueError, match="already quantized to mxfp4"):
+        mxtile.quantize_model(model, "int8")
 
 
 def test_experts_that_do_more_are_refused_by_name():
@@ -166,7 +193,7 @@ def test_copies_and_state(granite, tmp_path):
     assert tiny.distance(tiny.logits(other), expected) > 0.5
     other.load_state_dict(state)
     assert tiny.distance(tiny.logits(other), expected) < 1e-5
-    assert torch.equal(other.to(torch.bfloat16).state_dict()["lm_head.weight.codes"], state["lm_head.weight.codes"])
+    assert torch.equal(other.half().state_dict()["lm_head.weight.codes"], state["lm_head.weight.codes"])
     assert tiny.distance(tiny.logits(other), expected) < 0.2
 
 
@@ -197,6 +224,9 @@ def test_lora_trains_over_packed_weights(granite, tmp_path):
         optimizer.step()
     assert losses[-1] < 0.9 * losses[0]
     model.save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_bytes((granite / "config.json").read_bytes())
+    with pytest.raises(ValueError, match="holds an adapter"):
+        mxtile.from_pretrained(tmp_path)
     again = PeftModel.from_pretrained(mxtile.from_pretrained(granite, "mxfp4", None, dense="int8"), tmp_path)
     assert tiny.distance(tiny.logits(again), tiny.logits(model.eval())) < 1e-5
 

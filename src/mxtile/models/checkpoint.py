@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from huggingface_hub import parse_safetensors_file_metadata
+from huggingface_hub import is_offline_mode, parse_safetensors_file_metadata
 from safetensors import SafetensorError, safe_open
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
@@ -52,11 +52,11 @@ class Checkpoint:
         if found is None:
             raise OSError(f"{name} has no config.json")
 
-    def path(self, file: str, **options: Any) -> Path | None:
+    def path(self, file: str) -> Path | None:
         if Path(self.name).is_dir():
             path = Path(self.name, self.hub_options.get("subfolder") or "", file)
             return path if path.is_file() else None
-        found = cached_file(self.name, file, _raise_exceptions_for_missing_entries=False, **self.hub_options, **options)
+        found = cached_file(self.name, file, _raise_exceptions_for_missing_entries=False, **self.hub_options)
         return found and Path(found)
 
     def json(self, file: str) -> dict[str, Any] | None:
@@ -93,7 +93,7 @@ class Checkpoint:
         return entries
 
     def _header(self, file: str, why: str) -> Iterator[tuple[str, Entry]]:
-        if self._download or Path(self.name).is_dir() or self.hub_options.get("local_files_only"):
+        if self._download or Path(self.name).is_dir() or is_offline_mode():
             if (path := self.path(file)) is None:
                 raise OSError(f"{self.name} has no {file}, and {why}")
             try:

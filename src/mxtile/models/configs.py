@@ -103,6 +103,8 @@ def open_checkpoint(name: str, recipe: Recipe, options: Mapping[str, Any], downl
     if options.get("use_safetensors") is False:
         raise ValueError("use_safetensors cannot be False: only safetensors are read")
     checkpoint = Checkpoint(name, options, download)
+    if checkpoint.path("adapter_config.json"):
+        raise ValueError(f"{name} holds an adapter; load its base model, then add the adapter with PEFT")
     config, rest = read_config(checkpoint, options)
     scheme, factory = _take_scheme(checkpoint, config), _factory(config)
     rest |= {"trust_remote_code": bool(rest.get("trust_remote_code")), "use_safetensors": True}

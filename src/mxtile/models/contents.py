@@ -159,9 +159,17 @@ class Contents:
 
     def _is_reshaped(self, layer: Layer) -> bool:
         keys = (stored.key for name in layer.shapes for stored in self.pieces(f"{layer.name}.{name}")[:1])
-        return any(self._names.is_reshaped(self._names.in_model(key)[0]) for key in keys) or not all(
-            f"{layer.name}.{name}" in self._pieces for name in layer.matrices
-        )
+        names = (self._names.in_model(key)[0] for key in keys)
+        return any(self._names.is_reshaped(name) and not self._names.may_be_transposed(name) for name in names)
+
+    def _is_transposed(self, layer: Layer, name: str) -> bool:
+        """Whether the checkpoint has this tensor as [E, K, N]."""
+        full = f"{layer.name}.{name}"
+        whole = self._pieces[full].get(None)
+        if whole is None or whole.layout or name not in layer.matrices:
+            return False
+        fits = self.checkpoint.entries[whole.key].shape == self._parameters[full].shape
+        return layer.transposed != (not fits and self._names.may_be_transposed(full))
 
     def _places(self, layer: Layer, name: str) -> list[Place]:
         if None in self._pieces[f"{layer.name}.{name}"] or not layer.activation:
@@ -206,8 +214,7 @@ class Contents:
         shape = layer.shapes[name]
         if place is not None:
             return shape[1] // (1 + layer.is_paired(name)), *shape[2:]
-        is_float = not self.is_quantized(layer, name)
-        return (shape[0], shape[2], shape[1]) if is_float and layer.transposed and name in layer.matrices else shape
+        return (shape[0], shape[2], shape[1]) if self._is_transposed(layer, name) else shape
 
     def is_quantized(self, layer: Layer, name: str) -> bool:
         return self._is_quantized(f"{layer.name}.{name}")
@@ -245,7 +252,8 @@ class Contents:
                 return self.checkpoint.read(key, experts if by_expert else None)
 
             tensor = whole.decode(read, shape if experts is None else (len(experts), *shape[1:]))
-            return convert(layer.oriented(name, tensor) if isinstance(tensor, torch.Tensor) else tensor)
+            is_swapped = self._is_transposed(layer, name)
+            return convert(tensor.mT.contiguous() if is_swapped and isinstance(tensor, torch.Tensor) else tensor)
 
         def one(expert: int) -> Operand:
             shape = self._shape(layer, name, (expert, 0))
@@ -263,7 +271,7 @@ class Contents:
     def read_expanded(self, name: str) -> torch.Tensor:
         parameter, pieces = self._parameters[name], self._pieces[name]
         if None not in pieces:
-            raise ValueError(f"{name} is quantized, but the rest of its layer is missing")
+            raise ValueError(f"{name} is quantized, and the rest of its layer is stored in a way that does not match")
         q = pieces[None].decode(self.checkpoint.read, tuple(parameter.shape))
         assert isinstance(q, QuantizedTensor)
         return q.dequantize(parameter.dtype)

@@ -48,6 +48,12 @@ class Conversion:
         floats += on_disk(model, opened.names.used(), dict.fromkeys(contents.expanded, torch.empty(0)))
         method = contents.scheme.method if contents.scheme else None
         self._saver = Saver(model, opened.names.used(), self.outputs, floats, method)
+        if self._saver.settings and self._saver.settings["quant_method"] != method:
+            entries = contents.checkpoint.entries
+            if stray := next((key for key in self._copied if method and entries[key].dtype.itemsize == 1), None):
+                raise ValueError(
+                    f"{stray} is not part of the model, so it cannot be moved from {method} to another scheme"
+                )
 
     def _changes(self, layer: Layer, name: str) -> Format | None:
         return None if self._opened.contents.is_quantized(layer, name) else self._recipe.format_for(layer, name)

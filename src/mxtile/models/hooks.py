@@ -68,7 +68,8 @@ def attach(model: Any, conversions: list[Any] | None, method: str | None) -> Non
     quantizer = model.hf_quantizer = Quantizer(Settings(), pre_quantized=False)
     quantizer.conversions, quantizer.method = conversions, method
     model._weight_conversions = []  # the quantizer hands over tensors that have their names on disk already
-    model.is_quantized, model.quantization_method = True, _METHOD
+    model.is_quantized = False  # or transformers would refuse to cast and train what is still float
+    vars(model).pop("quantization_method", None)
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
             vars(module.config).pop("quantization_config", None)

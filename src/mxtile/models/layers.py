@@ -62,7 +62,11 @@ def expert_layers(model: torch.nn.Module) -> list[Layer]:
 @cache
 def _weights_read_directly(python_module: str) -> frozenset[str]:
     """Children whose `weight` a family's code uses without calling them."""
-    return frozenset(re.findall(r"self\.(?:\w+\.)*(\w+)\.weight\b", inspect.getsource(sys.modules[python_module])))
+    try:
+        source = inspect.getsource(sys.modules[python_module])
+    except (OSError, TypeError):  # defined at a prompt or in a notebook
+        return frozenset()
+    return frozenset(re.findall(r"self\.(?:\w+\.)*(\w+)\.weight\b", source))
 
 
 def dense_layers(model: torch.nn.Module) -> Iterator[Layer]:

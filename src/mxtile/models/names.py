@@ -11,6 +11,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     Concatenate,
     MergeModulelist,
+    Transpose,
     WeightConverter,
     WeightRenaming,
     apply_converters,
@@ -55,6 +56,15 @@ class Names:
     def is_reshaped(self, name: str) -> bool:
         """Whether transformers does more to this tensor than rename and stack it."""
         return apply_converters(name, self._reshaping)[1] is not None
+
+    def may_be_transposed(self, name: str) -> bool:
+        """Whether all that it does is to swap the last two axes of stacked matrices, if they do not fit the model."""
+        for converter in self._reshaping:
+            renamed, source = converter.rename_source_key(name)
+            if source is not None:
+                steps = [(type(operation), vars(operation)) for operation in converter.operations]
+                return renamed == name and steps == [(Transpose, vars(Transpose(1, 2, check_dims=True)))]
+        return False
 
     def comes_reshaped(self, parameter: str) -> bool:
         """The same, for a parameter of the model."""

@@ -1,5 +1,6 @@
 """Putting mxtile's layers into a model that is in memory."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from mxtile.models.names import Names
 from mxtile.models.recipe import Recipe
 from mxtile.models.shortcuts import Norm, Router
 from mxtile.ops import backends
+from mxtile.parallel import ExpertParallel
 
 
 def replace(model: Any, module: Any) -> None:
@@ -27,23 +29,29 @@ def _packed_experts(model: Any) -> list[ModelExperts]:
     return [module for module in model.modules() if isinstance(module, ModelExperts)]
 
 
+def _floats(module: torch.nn.Module, layer: Layer) -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(module, ModelExperts):
+        return ((key, t if isinstance(t, torch.Tensor) else t.codes) for key, t in module.tensors().items())
+    return ((key, layer.oriented(key, t)) for key, t in module.state_dict().items())
+
+
 def quantize_rest(model: Any, recipe: Recipe) -> None:
-    """Replace the experts that are still the family's own, and the float dense layers if the recipe says so."""
-    layers: list[Layer] = expert_layers(model)
+    """Replace the family's own experts, and quantize whatever is still float and has a format in the recipe."""
+    packed = _packed_experts(model)
+    layers = expert_layers(model) + [module.layer for module in packed if recipe.experts and not module.formats]
     if recipe.dense:
         # No checkpoint could hold a layer that the family cuts from a larger tensor, or that others are tied to.
         names, sources = Names(model), model.all_tied_weights_keys.values()
         weights = {f"{layer.name}.weight": layer for layer in dense_layers(model)}
         dense = [layer for key, layer in weights.items() if key not in sources and not names.comes_reshaped(key)]
-        layers += quantizable(model, dense, layers + [module.layer for module in _packed_experts(model)])
+        layers += quantizable(model, dense, layers + [module.layer for module in packed])
     for layer in layers:
         if any(parameter.is_meta for parameter in model.get_submodule(layer.name).parameters()):
             raise ValueError(f"{layer.name} has no values to quantize: it is on the meta device, or offloaded")
     for layer in layers:
-        parameters = model.get_submodule(layer.name).state_dict()
-        tensors = {key: recipe.apply(layer, key, layer.oriented(key, t)) for key, t in parameters.items()}
+        tensors = {key: recipe.apply(layer, key, t) for key, t in _floats(model.get_submodule(layer.name), layer)}
         formats = {key: format for key in layer.matrices if (format := recipe.format_for(layer, key)) and format.scale}
-        replace(model, build(layer, tensors, formats, recipe, parameters[layer.matrices[0]].device))
+        replace(model, build(layer, tensors, formats, recipe, tensors[layer.matrices[0]].device))
 
 
 def add_shortcuts(model: Any) -> None:
@@ -64,10 +72,13 @@ def quantize_in_place(model: Any, recipe: Recipe) -> Any:
     if quantizer is not None and not is_ours:
         raise ValueError("the model was loaded quantized by transformers; load it with mxtile.from_pretrained")
     packed = _packed_experts(model)
-    if recipe.experts:
-        for module in packed:
-            if any(weight.format.name != recipe.experts.name for weight in (module.gate_up, module.down)):
-                raise ValueError(f"{module.layer.name} is already packed as {module.down.format}; pass quantize=None")
+    if hasattr(model, "peft_config") or any(isinstance(module, ExpertParallel) for module in model.modules()):
+        raise ValueError(
+            "a model with adapters or expert_parallel must be quantized before it gets them, or as it loads"
+        )
+    for module in packed if recipe.experts else ():
+        if any(format.name != recipe.experts for format in module.formats.values()):
+            raise ValueError(f"{module.layer.name} is already quantized to {module.down.format}; pass quantize=None")
     if not (packed or expert_layers(model) or (recipe.dense and not recipe.experts)):
         raise no_experts(model)
     quantize_rest(model, recipe)
