@@ -45,8 +45,10 @@ def test_plan_prints_the_alternatives_and_draws_without_overwriting(command, tmp
     assert code == 1 and "already exists" in err and imread(picture).std() > 0.1
 
 
-def test_bench_reports_json(command):
-    code, out, _ = command("bench", "--layer", "256,128,8,2", "--tokens", 3, "--rounds", 1, "--json")
+def test_bench_reports_json_and_a_chart(command, tmp_path):
+    chart = tmp_path / "chart.png"
+    code, out, _ = command("bench", "--layer", "256,128,8,2", "--tokens", 3, "--rounds", 1, "--json", "--plot", chart)
+    assert imread(chart).std() > 0.05
     report = json.loads(out)
     ours, peer = report["results"]
     assert code == 0 and report["limits"]["memory (GB/s)"] > 0
@@ -70,6 +72,7 @@ def test_the_sweep_covers_every_operator_and_interface(command, monkeypatch):
         (["plan", 0, 1, 1], "Invalid value"),
         (["plan", 1, 1, 1, "--format", "[bold]fp3"], "'[bold]fp3'"),
         (["plan", 10**6, 10**6, 10**9], "at most"),
+        (["plan", 1, 1, 1, "--plot", "picture"], ".png"),
         (["demo", "--layer", "tiny"], "'tiny'"),
         (["bench", "--shape", "1,x"], "--shape"),
         (["bench", "sweep", "--operator", "add"], "'add'"),

@@ -90,6 +90,7 @@ def bench(
     llama_cpp: Annotated[Path | None, _folder("llama.cpp's libggml-cpu.so")] = None,
     kt: Annotated[Path | None, _folder("kt-kernel's unpacked wheel")] = None,
     rounds: Annotated[int, typer.Option(min=1)] = 9,
+    plot: Annotated[Path | None, typer.Option(dir_okay=False, help="Chart the results in this new image file.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
 ) -> None:
     """Time mxtile beside its peers and this machine's limits. Options that take a list can be repeated."""
@@ -101,6 +102,10 @@ def bench(
         raise ValueError(f"--operator must be one of {', '.join(sweep.OPERATORS)}; got {unknown.pop()!r}")
     for name in layers:
         sizes_of(name)
+    if plot:
+        from mxtile.cli.drawing import chart, check_target
+
+        check_target(plot)
 
     def engines(format: str) -> moe.Peers:
         return moe.engines(format, max(*sizes, *sweep.TOKENS), ik, llama_cpp, kt)
@@ -128,6 +133,8 @@ def bench(
             status.update(suite)
             options = {"model": model} if suite == Suite.model else {}
             sections |= import_module(f"mxtile.bench.{suite}").measure(rounds, **options)
+    if plot and results:
+        chart(results, plot)
     if as_json:
         print(json.dumps(sections | {"results": [asdict(result) for result in results]}, indent=1))
         return

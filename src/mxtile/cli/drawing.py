@@ -1,9 +1,10 @@
-"""Pictures of plans."""
+"""Pictures of plans and of benchmarks."""
 
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+from mxtile.bench.race import Result
 from mxtile.schedule import Plan
 from mxtile.schedule.cost import item_cycles
 
@@ -16,6 +17,14 @@ except ImportError as error:
     raise ImportError("--plot needs matplotlib: install mxtile with its plot extra") from error
 
 _MOST_ITEMS = 50_000
+
+
+def check_target(path: Path) -> None:
+    """Before the work that the picture would show."""
+    if path.exists():
+        raise FileExistsError(f"{path} already exists")
+    if not path.parent.is_dir() or path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise ValueError(f"--plot must be a .png, .svg or .pdf file in a folder that exists, got {path}")
 
 
 def _colour(worker: int, workers: int) -> Any:
@@ -67,4 +76,22 @@ def draw(plans: dict[str, Plan], path: Path) -> None:
         _timelines(right, plan, min(each.cycles for each in plans.values()))
         left.set_title(f"{name}: tiles by worker", loc="left")
         right.set_title(f"{plan.utilisation:.0%} utilisation", loc="left")
+    figure.savefig(path, dpi=100)
+
+
+def chart(results: list[Result], path: Path) -> None:
+    """A panel for each piece of work, with each contender in the best of its modes."""
+    panels: dict[str, dict[str, Result]] = {}
+    for result in sorted(results, key=lambda r: r.ratio):
+        panels.setdefault(result.case, {}).setdefault(result.contender.partition(",")[0], result)
+    figure = Figure((10, 1.7 * -(-len(panels) // 3)), layout="constrained")
+    for i, case in enumerate(dict.fromkeys(result.case for result in results)):
+        axes, best = figure.add_subplot(-(-len(panels) // 3), 3, i + 1), panels[case]
+        colours = ["tab:blue" if name == "mxtile" else "darkgray" for name in best]
+        bars = axes.barh(list(best), [1 / r.ratio for r in best.values()], color=colours)
+        axes.bar_label(bars, [f"{r.ms:.3g} ms" for r in best.values()], padding=3)
+        axes.set(xticks=[], xlabel="speed", xmargin=0.35, frame_on=False)
+        axes.set_title(case, loc="left", fontsize=10)
+        axes.tick_params(length=0)
+        axes.invert_yaxis()
     figure.savefig(path, dpi=100)

@@ -33,8 +33,10 @@ def plan(
     ] = None,
 ) -> None:
     """Show how this processor would schedule an M × N × K product, beside the alternatives."""
-    if plot and plot.exists():
-        raise FileExistsError(f"{plot} already exists")
+    if plot:
+        from mxtile.cli.drawing import check_target, draw
+
+        check_target(plot)
     device, workers = device_for(get_format(format, argument="--format"), k), workers or torch.get_num_threads()
     plans = {name: schedule.plan(m, n, k, workers, name, batch, device) for name in ("auto", *NAMED)}
     out.print(f"{m}×{n}×{k} on {workers} workers. auto chooses {_summary(plans['auto'])}.\n")
@@ -51,7 +53,5 @@ def plan(
         table.add_row(name, str(sum(map(len, p.items))), *figures)
     out.print(table)
     if plot:
-        from mxtile.cli.drawing import draw
-
         draw({name: plans[name] for name in ("data_parallel", "auto")}, plot)
         out.print(f"\nDrawn in {plot}")
