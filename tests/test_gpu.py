@@ -193,7 +193,7 @@ def test_stream_k_over_groups_with_any_number_of_workers(workers):
     counts, k = [1, 0, 17, 130], 2880 if ALL else 704
     a, w = (torch.randint(-3, 4, shape, dtype=torch.int8) for shape in ((148, k), (4, 48, k)))
     want = torch.cat([x @ matrix.T for x, matrix in zip(a.double().split(counts), w.double())])
-    got = mxtile.grouped_matmul(a, w, counts, schedule=Schedule((16, 32), split_k="tail", workers=workers))
+    got = mxtile.grouped_matmul(a, w, counts, schedule=Schedule((16, 32), split_k="tail", k_parts=5, workers=workers))
     assert torch.equal(got, want.int())
 
 
@@ -276,6 +276,17 @@ def test_layers(format, inputs, tokens, launches):
     assert sum(call.args[1] > 0 for call in launch.call_args_list) <= launches
     # A value on the edge between two codes may go either way.
     assert_near(got, by_reference(mxtile.moe, *batch, *matrices, **options), 0.05 if inputs else 0.004)
+
+
+def test_a_layer_in_the_callers_tiles():
+    matrices, batch = layer_of(), batch_of(60)
+    got, want = (
+        mxtile.moe(*batch, *matrices, input_format="mxfp8", schedule=schedule)
+        for schedule in (Schedule((24, 96), "windowed"), "auto")
+    )
+    assert_near(got, want, 0.02)
+    with pytest.raises(ValueError, match=r"tile must be .* at most"):
+        mxtile.moe(*batch, *matrices, schedule=Schedule((512, 64)))
 
 
 def test_routing_to_many_experts_and_all_to_one():

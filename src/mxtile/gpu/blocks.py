@@ -121,3 +121,8 @@ def device(kind: Kind, block: Block, reuse: float = 1, items: int = 2**31) -> De
         bytes_per_cycle=bandwidth,
         item_cycles=2 * _LATENCY + block.m * rows / (16 * share),
     )
+
+
+def sum_cycles(block: Block, parts: int, rounds: int) -> float:
+    """Of clearing the counters, then for each round of tiles storing a part and reading them all back."""
+    return 3 * _LATENCY + rounds * (parts + 1) * (4 * block.m * block.n / _CACHE + _LATENCY / 2)

@@ -6,6 +6,8 @@ from functools import lru_cache
 from math import lcm
 from typing import NamedTuple
 
+import numpy as np
+
 from mxtile.formats.strips import round_up
 from mxtile.gpu import blocks
 from mxtile.gpu.blocks import Kind
@@ -17,6 +19,7 @@ from mxtile.schedule.tiles import Tiling, count, item_count
 
 ALIGN_N = 16  # tiles start on whole vectors of output
 _WHOLE = Schedule(order="swizzle", band=8)  # a round of tiles covers a patch that is about square
+_PARTS = 2, 3, 4, 6, 8, 12, 16, 32  # of K. One program adds them all, so more are seldom better.
 
 
 class Plan(NamedTuple):
@@ -45,35 +48,42 @@ def holds_blocks(kind: Kind, plan: Plan, size: int) -> bool:
     return all(width % size == 0 for width in widths)
 
 
-def _cycles(kind: Kind, block: Block, schedule: Schedule, shape: Shape) -> float:
-    """A tile takes as long with few rows as with all that its accumulator holds."""
-    t = tiling(kind, block, schedule, shape)
-
-    def paid(rows: int) -> int:
-        whole, rest = divmod(rows, t.tile_m)
-        return whole * block.m + (block.short_m if 0 < rest <= block.short_m else round_up(rest, block.m))
-
-    heights = [rows for rows in shape.groups if rows] or [shape.m]
-    reuse = sum(count(rows, t.tile_m) for rows in heights) / len(heights)
-    device = blocks.device(kind, block, reuse, item_count(t))
-    whole = t._replace(n=count(t.n, t.tile_n) * device.tile[1], tile_n=device.tile[1], k=round_up(t.k, block.step))
-    return cost.cycles(whole, shape._replace(m=paid(shape.m), groups=tuple(map(paid, shape.groups))), device)
-
-
 def _can_split(block: Block) -> bool:
     """Adding up parts takes the registers of two accumulators."""
     return block.panels == 1 and block.m * block.n <= 128 * 128
 
 
-def _schedules(kind: Kind, block: Block, shape: Shape, may_split: bool) -> Iterator[Schedule]:
+def _schedules(given: Schedule | None, may_split: bool) -> Iterator[Schedule]:
     """Cutting tiles along M or N gains nothing here, since a part takes the same accumulator as the whole."""
-    yield _WHOLE
-    if may_split and _can_split(block):
-        t = tiling(kind, block, _WHOLE, shape)
-        if left := t.tiles % t.workers:
-            most = min(t.workers // left, count(shape.k, 128))
-            for parts in {None, *(min(parts, most) for parts in (2, 4, 8, 16, 64) if most > 1)}:
-                yield replace(_WHOLE, split_k="tail", k_parts=parts)
+    if given is None:
+        yield _WHOLE
+        if may_split:
+            yield from (replace(_WHOLE, split_k="tail", k_parts=parts) for parts in _PARTS)
+    elif given.split_k and not given.k_parts:
+        yield from (replace(given, k_parts=parts) for parts in _PARTS)
+    else:
+        yield given
+
+
+def _plans(kind: Kind, block: Block, shape: Shape, given: Schedule | None, may_split: bool) -> Iterator[Plan]:
+    """A tile takes as long with few rows as with all that its accumulator holds."""
+    tile_m = given.tile[0] if given and given.tile else block.m
+    heights = np.array(shape.groups or [shape.m])
+    down, rest = -int((-heights // tile_m).sum()), heights % tile_m
+    short = np.count_nonzero((rest > 0) & (rest <= block.short_m))
+    rows, reuse = block.m - (block.m - block.short_m) * short / down, down / np.count_nonzero(heights)
+    # Groups are dealt like one matrix with as many tiles, which is quicker to resolve.
+    alike = Shape(down * tile_m, shape.n, shape.k) if shape.groups else shape
+    for schedule in _schedules(given, may_split and _can_split(block)):
+        t = tiling(kind, block, schedule, alike)
+        device, whole = blocks.device(kind, block, reuse, item_count(t)), t.tiles - t.cut
+        cycles = sum(
+            count(items, t.workers) * cost.item_cycles(device, rows, device.tile[1], round_up(k, block.step))
+            for items, k in ((whole, t.k), (item_count(t) - whole, t.part_k or t.k))
+        )
+        if t.parts_k > 1:
+            cycles += blocks.sum_cycles(block, t.parts_k, count(t.cut, t.workers))
+        yield Plan(block, schedule, cycles)
 
 
 def plans(kind: Kind, shape: Shape, schedule: Schedule | None, may_split: bool) -> list[Plan]:
@@ -87,19 +97,24 @@ def plans(kind: Kind, shape: Shape, schedule: Schedule | None, may_split: bool) 
         # Only groups have enough short tiles to repay compiling the kernel's body twice.
         block = block if shape.groups else replace(block, short_m=0)
         try:
-            for each in [schedule] if schedule else _schedules(kind, block, shape, may_split):
-                found.append(Plan(block, each, _cycles(kind, block, each, shape)))
+            found += _plans(kind, block, shape, schedule, may_split)
         except ValueError as error:
             refusal = error
     if not found:
         assert refusal
         raise refusal
-    return sorted(found, key=lambda plan: (plan.cycles, plan.schedule.k_parts or 0))
+    return sorted(found, key=lambda plan: plan.cycles)
 
 
 @lru_cache(4096)
 def choose(kind: Kind, shape: Shape, schedule: Schedule | None, may_split: bool) -> Plan:
     return plans(kind, shape, schedule, may_split)[0]
+
+
+def _in_outputs(schedule: Schedule, kind: Kind) -> Schedule:
+    """The width of a layer's tile counts rows of weights, which a gate halves."""
+    tile = schedule.tile
+    return replace(schedule, tile=(tile[0], count(tile[1], 2))) if tile and kind.gated else schedule
 
 
 @lru_cache(4096)
@@ -114,7 +129,7 @@ def choose_layer(
     mean, spread = routes / busy, (routes / experts * (1 - 1 / experts)) ** 0.5
     groups = tuple(max(1, round(mean + spread * (4 * (i + 0.5) / busy - 2))) for i in range(busy))
     firsts, seconds = (
-        plans(kind, Shape(max(groups), n, k, 1, groups), schedule or _WHOLE, False)
+        plans(kind, Shape(max(groups), n, k, 1, groups), _in_outputs(schedule or _WHOLE, kind), False)
         for kind, n, k in zip(kinds, (inter, hidden), (hidden, inter))
     )
     given = schedule is not None and schedule.tile is not None
