@@ -35,17 +35,20 @@ def assert_layer(got, want, step):
     assert len(got) < 5 or errors.median() < max(1e-5, 2 * torch.finfo(got.dtype).eps)
 
 
-@settings(max_examples=80)
-@given(
-    experts=st.integers(1, 9),
-    hidden=st.integers(1, 600),
-    inter=st.integers(1, 300),
-    tokens=st.integers(0, 40) | st.integers(200, 400),
-    top_k=st.integers(0, 5),
-    threads=st.integers(1, 5),
-    auto=st.booleans(),
-)
-def test_any_size(experts, hidden, inter, tokens, top_k, threads, auto):
+def test_any_size(kernels):
+    sizes = given(
+        experts=st.integers(1, sized(9, 3)),
+        hidden=st.integers(1, sized(600, 150)),
+        inter=st.integers(1, sized(300, 80)),
+        tokens=st.integers(0, 40) | st.integers(*sized((200, 400), (60, 90))),
+        top_k=st.integers(0, 5),
+        threads=st.integers(1, 5),
+        auto=st.booleans(),
+    )
+    settings(max_examples=sized(80, 15))(sizes(check_size))()
+
+
+def check_size(experts, hidden, inter, tokens, top_k, threads, auto):
     torch.manual_seed(hidden)
     torch.set_num_threads(threads)
     matrices, (x, ids, weights) = weights_of(experts, hidden, inter), batch_of(tokens, experts, hidden, top_k)

@@ -68,7 +68,9 @@ def stages(kind: Kind, block: Block) -> int:
         # Each scale and zero point comes as a word and its place in that word.
         row_bytes += 8 * (w.zero_points + (pairing.w_scaling == "before")) * block.step // gcd(w.block, block.step)
     size = block.m * block.step * _input_bytes(pairing) + block.n * block.panels * row_bytes
-    return min(5, (kind.machine.shared_bytes // block.resident - _RESERVED) // size)
+    # Before Hopper, decoded weights pass through shared memory.
+    decoded = 2 * block.n * block.step if pairing.reading == "words" and kind.machine.capability < 90 else 0
+    return min(5, (kind.machine.shared_bytes // block.resident - _RESERVED - decoded) // size)
 
 
 @cache
@@ -77,6 +79,8 @@ def candidates(kind: Kind) -> tuple[Block, ...]:
     if pairing.reading == "gather" or not kind.tidy:
         return _BY_VALUE
     blocks = list(_TWO_ACCUMULATORS if pairing.promoted else _ONE_ACCUMULATOR)
+    if pairing.reading == "words" and kind.machine.capability < 90:
+        blocks = [block for block in blocks if block.m <= 128]  # the inputs take registers there too
     if pairing.promoted and pairing.a_scaling != "step":
         blocks.append(_WEIGHTS_LEFT)
     if pairing.promoted and pairing.dot in ("int8", "fp8") and pairing.reading == "direct" and kind.tall_scales:
