@@ -125,6 +125,8 @@ def report(kernel, planned, log):
     ptx, metadata = kernel.asm["ptx"], kernel.metadata
     facts = {"kernel": metadata.name, "shared": metadata.shared, "warps": metadata.num_warps}
     facts["instructions"] = sorted(set(re.findall(r"wgmma\.mma\S+|mma\.sync\S+|tcgen05\.mma|cp\.async\.\w+", ptx)))
+    # Triton 3.6 compiles a descriptor inside a tuple, but cannot launch with it.
+    assert not any(isinstance(kind, tuple) and "tensordesc" in str(kind) for kind in kernel.src.signature.values())
     facts["atomics"] = sorted(set(re.findall(r"\b(?:atom|red)\.global\S+", ptx)))
     facts["flushes"] = sorted(set(re.findall(r"\b(?:add|sub|mul|fma|div|abs)\.\S*ftz\S*", ptx)))
     if hasattr(planned, "block"):

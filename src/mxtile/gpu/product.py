@@ -117,12 +117,10 @@ def multiply(
     w_length = w.encoding.element.size(w.columns) if reading == "words" else w.columns
     bias_stride = out.bias.shape[1] if out.bias is not None and out.bias.ndim > 1 else 0
     job = Job(
-        a.operand._replace(box=a_box), w.operand._replace(box=w_box), out.operand, a.length, w_length, t.n, out.n,
-        out.bias, bias_stride, runs, routing.routes, routing.top_k, partials, arrivals,
+        a.operand, w.operand, out.operand, a.length, w_length, t.n, out.n, out.bias, bias_stride, runs,
+        routing.routes, routing.top_k, partials, arrivals,
     )  # fmt: skip
+    options = {"num_warps": block.warps, "num_stages": p.stages, "enable_fp_fusion": True}
     for start, stop, first_cut in fills:
         sizes = m, t.k, t.tiles, t.cut, t.parts_k, t.part_k, start, stop, first_cut, t.workers
-        programs = min(t.workers, stop - start)
-        machine.launch(
-            product, programs, codes, job, *sizes, p, num_warps=block.warps, num_stages=p.stages, enable_fp_fusion=True
-        )
+        machine.launch(product, min(t.workers, stop - start), codes, job, a_box, w_box, *sizes, p, **options)

@@ -70,7 +70,6 @@ class Operand(NamedTuple):
     factor_rows: Any = 1
     table: Any = None  # of an element in the "table" family
     shifts: Any = None  # 0, 8, 16 and 24, if the aligned word around any scale or zero point may be read
-    box: Any = None  # a tensor descriptor that fetches a step of consecutive rows
 
 
 @dataclass(frozen=True)
@@ -289,6 +288,13 @@ class Job(NamedTuple):
     top_k: Any
     partials: Any  # for tiles cut along K, the sums of each part
     arrivals: Any  # and how many parts have finished
+
+
+class Boxes(NamedTuple):
+    """Descriptors that fetch a step of consecutive rows, or None. Triton 3.6 cannot launch with one in a tuple."""
+
+    a: Any
+    w: Any
 
 
 class Tile(NamedTuple):

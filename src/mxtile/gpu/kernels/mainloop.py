@@ -7,15 +7,17 @@ from mxtile.gpu.kernels.loads import code_pointers, scale_offsets, scales_at, va
 from mxtile.gpu.kernels.numerics import dot, fma_now, inline, narrow, wait_for_dots
 from mxtile.gpu.kernels.tiles import count
 from mxtile.gpu.kernels.words import decoded
-from mxtile.gpu.records import Operand, Panel
+from mxtile.gpu.records import Boxes, Operand, Panel
 
 
 @inline
-def _direct(x: Operand, panel: Panel, k: tl.tensor, STEP: tl.constexpr, SHIFT: tl.constexpr) -> tl.tensor:
+def _direct(
+    x: Operand, box: tl.tensor, panel: Panel, k: tl.tensor, STEP: tl.constexpr, SHIFT: tl.constexpr
+) -> tl.tensor:
     """A step of codes that the tensor cores take as they are, from `SHIFT` lengths along their rows."""
-    if x.box is not None and x.box.block_shape[0] == panel.rows.shape[0]:
+    if box is not None and box.block_shape[0] == panel.rows.shape[0]:
         row = panel.matrix * tl.cast(x.matrix_stride // x.row_stride, tl.int32) + panel.row
-        tile = x.box.load([row, k + SHIFT * panel.length])
+        tile = box.load([row, k + SHIFT * panel.length])
     else:
         columns = (k + tl.arange(0, STEP))[None, :]
         pointers = code_pointers(x, panel.matrix, panel.rows[:, None], columns + SHIFT * panel.length)
@@ -24,18 +26,18 @@ def _direct(x: Operand, panel: Panel, k: tl.tensor, STEP: tl.constexpr, SHIFT: t
 
 
 @inline
-def _inputs(a: Operand, panel: Panel, k: tl.tensor, P: tl.constexpr) -> tl.tuple:
+def _inputs(a: Operand, box: tl.tensor, panel: Panel, k: tl.tensor, P: tl.constexpr) -> tl.tuple:
     TERMS: tl.constexpr = P.pairing.a_terms
-    terms = [_direct(a, panel, k, P.block.step, 0)]
+    terms = [_direct(a, box, panel, k, P.block.step, 0)]
     for term in tl.static_range(1, TERMS):
-        terms += [_direct(a, panel, k, P.block.step, term)]
+        terms += [_direct(a, box, panel, k, P.block.step, term)]
     return terms
 
 
 @inline
-def _weights(w: Operand, panel: Panel, k: tl.tensor, P: tl.constexpr) -> tl.tuple:
+def _weights(w: Operand, box: tl.tensor, panel: Panel, k: tl.tensor, P: tl.constexpr) -> tl.tuple:
     if P.pairing.reading == "direct":
-        terms = (_direct(w, panel, k, P.block.step, 0),)
+        terms = (_direct(w, box, panel, k, P.block.step, 0),)
     elif P.pairing.reading == "words":
         terms = (decoded(w, P, panel.matrix, panel.rows, k, panel.length),)
     else:
@@ -100,7 +102,14 @@ def _step(
 
 @inline
 def accumulate(
-    a: Operand, left: Panel, w: Operand, right: tl.tuple, start: tl.tensor, depth: tl.tensor, P: tl.constexpr
+    a: Operand,
+    left: Panel,
+    w: Operand,
+    right: tl.tuple,
+    boxes: Boxes,
+    start: tl.tensor,
+    depth: tl.tensor,
+    P: tl.constexpr,
 ) -> tl.tuple:
     """For each panel of weights, its sums with the inputs: [inputs, rows of weights]."""
     M: tl.constexpr = left.rows.shape[0]
@@ -117,8 +126,8 @@ def accumulate(
         by_input, by_weight = next_input, next_weight
         next_input = _input_scales(a, left, ahead, P)
         next_weight = [_weight_scales(w, panel, ahead, P) for panel in right]
-        inputs = _inputs(a, left, k, P)
-        first = _step(first, inputs, _weights(w, right[0], k, P), by_input, by_weight[0], P)
+        inputs = _inputs(a, boxes.a, left, k, P)
+        first = _step(first, inputs, _weights(w, boxes.w, right[0], k, P), by_input, by_weight[0], P)
         if P.block.panels == 2:
-            second = _step(second, inputs, _weights(w, right[1], k, P), by_input, by_weight[1], P)
+            second = _step(second, inputs, _weights(w, boxes.w, right[1], k, P), by_input, by_weight[1], P)
     return (first, second) if P.block.panels == 2 else (first if P.block.inputs_left else tl.trans(first),)

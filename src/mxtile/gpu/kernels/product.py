@@ -9,7 +9,7 @@ from mxtile.gpu.kernels.mainloop import accumulate
 from mxtile.gpu.kernels.numerics import inline, widen
 from mxtile.gpu.kernels.stores import store
 from mxtile.gpu.kernels.tiles import count, place, region
-from mxtile.gpu.records import RUN_WORDS, Job, Operand, Panel, Place, Run, Tile
+from mxtile.gpu.records import RUN_WORDS, Boxes, Job, Operand, Panel, Place, Run, Tile
 from mxtile.schedule.tiles import Tiling
 
 ENTRY = tl.constexpr(RUN_WORDS)
@@ -124,7 +124,7 @@ def _gathered(sums: tl.tensor, job: Job, tile: Tile, parts: tl.tensor, P: tl.con
 
 
 @inline
-def _run_tile(job: Job, tile: Tile, parts: tl.tensor, P: tl.constexpr, M: tl.constexpr) -> None:
+def _run_tile(job: Job, boxes: Boxes, tile: Tile, parts: tl.tensor, P: tl.constexpr, M: tl.constexpr) -> None:
     a_rows = tile.run.a_row + tile.row + tl.minimum(tl.arange(0, M), tile.rows - 1)
     if P.routing == "gathered":
         a_rows = tl.load(job.routes + a_rows) // job.top_k
@@ -132,7 +132,7 @@ def _run_tile(job: Job, tile: Tile, parts: tl.tensor, P: tl.constexpr, M: tl.con
     right = [_weights(job, tile, P, 0)]
     if P.block.panels == 2:
         right += [_weights(job, tile, P, 1)]
-    sums = accumulate(job.a, left, job.w, right, tile.k, tile.depth, P)
+    sums = accumulate(job.a, left, job.w, right, boxes, tile.k, tile.depth, P)
 
     if P.splits_k:
         total, last = sums[0], tile.slot < 0
@@ -165,6 +165,8 @@ def _locate(item: tl.tensor, t: Tiling, job: Job, m: tl.tensor, first_cut: tl.te
 @triton.jit(do_not_specialize=["m", "tiles", "cut", "parts_k", "part_k", "start", "stop", "first_cut"])
 def product(
     job: Job,
+    a_box: tl.tensor,
+    w_box: tl.tensor,
     m: tl.int32,
     k: tl.int32,
     tiles: tl.int32,
@@ -192,6 +194,6 @@ def product(
         tile = _locate(tl.cast(item, tl.int32), t, job, m, first_cut, P)
         rows = tl.where(tile.columns > 0, tile.rows, 0)
         if rows > P.block.short_m:
-            _run_tile(job, tile, parts_k, P, P.block.m)
+            _run_tile(job, Boxes(a_box, w_box), tile, parts_k, P, P.block.m)
         if P.block.short_m and rows > 0 and rows <= P.block.short_m:
-            _run_tile(job, tile, parts_k, P, P.block.short_m)
+            _run_tile(job, Boxes(a_box, w_box), tile, parts_k, P, P.block.short_m)
