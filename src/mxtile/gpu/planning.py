@@ -88,7 +88,8 @@ def _plans(kind: Kind, block: Block, shape: Shape, given: Schedule | None, may_s
 
 def plans(kind: Kind, shape: Shape, schedule: Schedule | None, may_split: bool) -> list[Plan]:
     """Those that suit the caller's schedule, if there is one. Fastest first."""
-    found, refusal = [], None
+    found: list[Plan] = []
+    refusal = None
     for block in blocks.candidates(kind):
         if schedule and schedule.split_k and not _can_split(block):
             continue
