@@ -266,3 +266,8 @@ BLOCKED = mxtile.QuantizedTensor.from_parts(integers(5, 64), torch.ones(5, 2), "
 def test_bad_arguments(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+def test_an_int32_bias_counts_in_the_elements_steps(backend):
+    a, w = (mxtile.quantize(torch.randn(rows, 64), "mxint8", (1, None)) for rows in (3, 20))
+    assert_product(mxtile.matmul(a, w.mT, torch.zeros(20, dtype=torch.int32)), dense(a), dense(w).T)

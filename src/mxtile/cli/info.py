@@ -21,7 +21,8 @@ _OVERHEAD = 10**9  # PyTorch, the compiler, scratch, and a layer on its way from
 
 def describe() -> dict[str, object]:
     cpu, accelerator = torch.device("cpu"), torch.accelerator.current_accelerator(check_available=True)
-    devices = [cpu] if accelerator is None or backends.forced() == "cpu" else [cpu, accelerator]
+    devices = [cpu] if accelerator is None else [cpu, accelerator]
+    devices = {"cpu": devices[:1], "triton": devices[-1:]}.get(backends.forced() or "", devices)
     return {
         "versions": ", ".join(f"{name} {version(name)}" for name in ("mxtile", "torch", "numba")),
         "processor": machine.name(),

@@ -190,7 +190,7 @@ def linear(w: QuantizedTensor, dtype: torch.dtype, biased: bool, input_format: F
 
     def run(x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         """A call at one token is over in microseconds, so every line here shows."""
-        x, out, m = x.contiguous(), x.new_empty((*x.shape[:-1], n)), x.numel() // k
+        x, out, m = x.resolve_neg().contiguous(), x.new_empty((*x.shape[:-1], n)), x.numel() // k
         launch = prepared.launch(m, m, Shape(m, n, k), None, True)
         prepared.run(
             launch,

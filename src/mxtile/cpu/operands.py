@@ -19,7 +19,7 @@ def address(tensor: torch.Tensor | None, owners: Owners) -> int:
     """Of a contiguous copy, if the tensor is not contiguous."""
     if tensor is None:
         return 0
-    owners.append(tensor := tensor.contiguous())
+    owners.append(tensor := tensor.resolve_neg().contiguous())
     return tensor.data_ptr()
 
 

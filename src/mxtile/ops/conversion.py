@@ -43,7 +43,7 @@ def quantize(
     if axis not in (-1, x.ndim - 1, *((-2, x.ndim - 2) if x.ndim > 1 else ())):
         raise ValueError(f"axis must be one of the last two of x's {x.ndim}, got {axis!r}; use x.movedim({axis!r}, -1)")
     transposed = x.ndim > 1 and axis in (-2, x.ndim - 2)
-    x = x.detach().mT if transposed else x.detach()
+    x = (x.mT if transposed else x).detach().resolve_neg()
     if smooth is not None:
         x = x.float() * _broadcast("smooth", smooth, x.shape, x.device).detach()
     if scale_dtype is not None and format.scale:

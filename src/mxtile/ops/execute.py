@@ -63,7 +63,7 @@ def execute(p: Matmul, shape: tuple[int, ...], inputs: tuple[Operand, Operand], 
     if isinstance(how.out, Format) and not (_fused(how.out, options) and shape):
         format, how = how.out, how._replace(out=torch.float32)
     bias = how.bias
-    p = p._replace(finish=how._replace(bias=None if bias is None else bias.detach().contiguous()))
+    p = p._replace(finish=how._replace(bias=None if bias is None else bias.detach().resolve_neg().contiguous()))
     empty = not (p.rows and p.w.numel())
 
     def run() -> Any:

@@ -39,7 +39,7 @@ class PreparedLinear:
             check_tensor("bias", bias, FLOATS, self._device)
             if bias.shape != (self._n,):
                 raise ValueError(f"bias must have shape [{self._n}], got {list(bias.shape)}")
-            bias = bias.float().contiguous()
+            bias = bias.float().resolve_neg().contiguous()
         if 0 in shape or not self._n:
             return matmul(x, self.w.mT, bias, x.dtype)
         if product is None:

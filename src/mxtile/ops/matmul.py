@@ -78,14 +78,14 @@ def matmul(
     bias, batch = _batch(leading, left, w, checked_bias(bias, left.device))
     rows, onto = prod(leading) * left.shape[-2], None
     if accumulate_into is not None:
-        onto = accumulate_into.contiguous().view(rows, w.shape[-2])
+        onto = accumulate_into.resolve_neg().contiguous().view(rows, w.shape[-2])
     problem = Matmul(left, w, rows, Finish(out, bias, None, onto), batch=batch, schedule=chosen)
     result = execute(problem, shape, (a, b.mT if isinstance(b, torch.Tensor) and b.ndim > 1 else b), out_options)
     if accumulate_into is None:
         return result
     assert isinstance(result, torch.Tensor)
     torch.autograd.graph.increment_version(accumulate_into)
-    return accumulate_into if accumulate_into.is_contiguous() else accumulate_into.copy_(result)
+    return accumulate_into if result.data_ptr() == accumulate_into.data_ptr() else accumulate_into.copy_(result)
 
 
 def _tf32(x: Operand) -> Operand:

@@ -46,7 +46,7 @@ def expert_weights(
             check_tensor(name, bias, FLOATS, down.device)
             if bias.shape != (experts, size):
                 raise ValueError(f"{name} must have shape {[experts, size]}, got {list(bias.shape)}")
-        biases.append(None if bias is None else bias.detach().float().contiguous())
+        biases.append(None if bias is None else bias.detach().float().resolve_neg().contiguous())
     order = checked(schedule)
     if order and (order != Schedule(order.tile, order.order, order.band) or order.order == "resident_a"):
         raise ValueError(
@@ -102,8 +102,8 @@ class PreparedExperts:
             layer = _no_routes
         elif layer is None:
             layer = self._layers[kinds] = backend(self._device).experts(self.weights, x.dtype, weights.dtype)
-        if kinds[1] is not torch.int64:
-            ids = ids.long()
+        if kinds[1] is not torch.int64 or x.is_neg() or ids.is_neg() or weights.is_neg():
+            x, ids, weights = x.resolve_neg(), ids.resolve_neg().long(), weights.resolve_neg()
         if torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad):
             return _Differentiable.apply(layer, self.weights, x, ids, weights)
         return layer(x, ids, weights)
@@ -174,4 +174,6 @@ def moe(
 
 
 def _used_as_it_is(bias: Any) -> bool:
-    return bias is None or (isinstance(bias, torch.Tensor) and bias.dtype == torch.float32 and bias.is_contiguous())
+    if not isinstance(bias, torch.Tensor):
+        return bias is None
+    return bias.dtype == torch.float32 and bias.layout == torch.strided and bias.is_contiguous() and not bias.is_neg()

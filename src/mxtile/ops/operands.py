@@ -30,6 +30,7 @@ def as_quantized(name: str, operand: Operand, device: torch.device | None = None
     if not isinstance(operand, torch.Tensor):
         raise TypeError(f"{name} must be a QuantizedTensor or a torch.Tensor, got {type(operand).__name__}")
     check_tensor(name, operand, _PLAIN_FORMATS, device)
+    operand = operand.resolve_neg()
     if operand.ndim > 1 and operand.stride(-1) != 1 and operand.stride(-2) == 1:
         return QuantizedTensor(_PLAIN_FORMATS[operand.dtype], operand.mT.shape, operand.detach().mT).mT
     return QuantizedTensor(_PLAIN_FORMATS[operand.dtype], operand.shape, operand.detach())

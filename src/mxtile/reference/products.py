@@ -61,8 +61,8 @@ def _row_scales(q: QuantizedTensor) -> torch.Tensor:
     stored, format = q.stored, q.format
     shape = (1, stored.shape[1]) if q.transposed else (stored.shape[0], 1)
     ones = torch.ones(shape, dtype=torch.int8, device=q.device)
-    unit = Format("int8", INT8, format.block, format.scale)
-    return values(QuantizedTensor(unit, shape, ones, stored.scales, None, q.global_scale)).flatten()
+    unit, step = Format("int8", INT8, format.block, format.scale), format.element.unit or 1
+    return values(QuantizedTensor(unit, shape, ones, stored.scales, None, q.global_scale)).flatten() * step
 
 
 def _runs(p: Matmul) -> Iterator[tuple[int, slice, slice, int, int]]:

@@ -33,7 +33,7 @@ def checked_codes(format: Format, codes: torch.Tensor, shape: Sequence[int] | No
     expected = (*shape[:-1], element.size(shape[-1]) // codes.itemsize)
     if codes.shape != expected:
         raise ValueError(f"codes for shape {list(shape)} must have shape {list(expected)}, got {list(codes.shape)}")
-    return codes.detach().view(dtype_of(element)), torch.Size(shape)
+    return codes.detach().resolve_neg().view(dtype_of(element)), torch.Size(shape)
 
 
 def with_scale_dtype(format: Format, dtype: torch.dtype, name: str = "scales") -> Format:
@@ -44,7 +44,7 @@ def with_scale_dtype(format: Format, dtype: torch.dtype, name: str = "scales") -
         meanings |= {**FLOATS, dtype_of(E8M0): E8M0}
     if format.scale.bits == 8 or isinstance(format.element, Minifloat):
         meanings[torch.uint8] = format.scale if format.scale.bits == 8 else E8M0
-    if dtype not in meanings:
+    if not isinstance(dtype, torch.dtype) or dtype not in meanings:
         raise TypeError(f"{name} for {format} must be {' or '.join(map(str, meanings))}, got {dtype}")
     return replace(format, scale=meanings[dtype])
 
@@ -61,7 +61,7 @@ def checked_scales(
     format = with_scale_dtype(format, scales.dtype)
     assert format.scale is not None
     _check_grid("scales", scales, format, shape)
-    return format, scales.detach().view(dtype_of(format.scale))
+    return format, scales.detach().resolve_neg().view(dtype_of(format.scale))
 
 
 def _check_grid(name: str, tensor: torch.Tensor, format: Format, shape: Sequence[int]) -> None:
