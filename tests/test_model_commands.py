@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 import tiny
@@ -82,6 +83,20 @@ def test_an_interrupted_run_leaves_nothing(number, source, command, tmp_path, mo
         signal.signal(signal.SIGINT, handler)
     assert [path.name for path in tmp_path.iterdir()] == ["old"]
     assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
+
+
+def test_an_overwrite_that_stops_halfway_is_undone(source, command, tmp_path, monkeypatch):
+    assert command("quantize", source, tmp_path)[0] == 0
+    before, rename = {path: path.read_bytes() for path in tmp_path.iterdir()}, Path.rename
+
+    def failing(path, target):
+        if path.parts[-2:] == ("new", "config.json"):
+            raise KeyboardInterrupt
+        return rename(path, target)
+
+    monkeypatch.setattr(Path, "rename", failing)
+    assert command("quantize", source, tmp_path, "--format", "int8", "--overwrite")[0] == 130
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 def test_compare(source, command, tmp_path):

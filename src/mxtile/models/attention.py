@@ -54,11 +54,9 @@ def _merge(parts: list[Any]) -> _Merged | None:
     kinds = {
         (w.format, w.encoding, w.shape[1], part.input_format, part.bias is None) for w, part in zip(weights, parts)
     }
-    if (
-        len(kinds) > 1
-        or first.global_scale is not None
-        or any(len(w) % (w.format.block[0] or len(w) + 1) or len(w) % STRIP for w in weights)
-    ):
+    height = first.format.block[0]  # no block or strip may have rows from two projections
+    is_aligned = height and all(len(w) % height == len(w) % STRIP == 0 for w in weights)
+    if len(kinds) > 1 or first.global_scale is not None or not is_aligned:
         return None
     starts = [0, *accumulate(map(len, weights))]
     with torch.inference_mode(False):

@@ -50,7 +50,12 @@ class Checkpoint:
             reason = str(error).strip().splitlines()[0]
             raise OSError(f"cannot find model {name!r} as a folder or on the Hugging Face Hub: {reason}") from error
         if found is None:
-            raise OSError(f"{name} has no config.json")
+            where = (
+                "it has no config.json"
+                if Path(name).is_dir()
+                else "it is no folder, and the Hub has no config.json for it"
+            )
+            raise OSError(f"cannot find model {name!r}: {where}")
 
     def path(self, file: str) -> Path | None:
         if Path(self.name).is_dir():

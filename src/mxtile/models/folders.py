@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -19,6 +19,7 @@ from mxtile.models.saving import owned
 
 _COMPANIONS = "*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "LICENSE*", "NOTICE*"
 _WEIGHTS = "model*.safetensors", "*.index.json", "config.json", "hf_quant_config.json"
+_SETTINGS = "generation_config.json", "tokenizer*.json", "*_tokens*.json", "chat_template.*"  # would mislead if stale
 
 
 def _matches(path: Path, patterns: Iterable[str]) -> bool:
@@ -48,15 +49,27 @@ def staged(out: Path, source: str, overwrite: bool) -> Iterator[Path]:
         new.mkdir()
         yield new
         check_target(out, source, overwrite)
-        if not out.exists():
+        if out.exists():
+            _swap_files(new, out, Path(scratch))
+        else:
             new.rename(out)
-            return
-        # Without its config.json a folder is no checkpoint, so that goes first and comes last.
-        for old in sorted(out.iterdir(), key=lambda path: path.name != "config.json"):
-            if _matches(old, _WEIGHTS):
-                old.unlink()
-        for path in sorted(new.iterdir(), key=lambda path: path.name == "config.json"):
-            path.replace(out / path.name)
+
+
+def _swap_files(new: Path, out: Path, bin: Path) -> None:
+    """Without its config.json a folder is no checkpoint, so that leaves first and arrives last."""
+    arriving = sorted(new.iterdir(), key=lambda path: path.name == "config.json")
+    leaving = [path for path in out.iterdir() if _matches(path, _WEIGHTS + _SETTINGS) or (new / path.name).exists()]
+    moves = [(path, bin / path.name) for path in sorted(leaving, key=lambda path: path.name != "config.json")]
+    with ExitStack() as undo:
+        for source, target in moves + [(path, out / path.name) for path in arriving]:
+            undo.callback(_move_back, source, target)
+            source.rename(target)
+        undo.pop_all()
+
+
+def _move_back(source: Path, target: Path) -> None:
+    with suppress(FileNotFoundError):  # the move itself was interrupted
+        target.rename(source)
 
 
 def copy_companions(checkpoint: Checkpoint, folder: Path) -> None:
