@@ -59,7 +59,7 @@ SPOILERS = [
     lambda t: t.tolist(),
     lambda t: t + 200,
     lambda t: -t,
-    lambda t: torch._neg_view(t),
+    lambda t: torch._neg_view(-t),
     lambda t: torch.stack([t, t], -1)[..., 0],
     lambda t: t[:1].expand(t.shape),
     lambda t: t.clone().requires_grad_(),
@@ -177,6 +177,7 @@ def outcome(function, arguments, backend):
 
 
 @pytest.mark.parametrize("make", [quantize, from_parts, matmul, linear, grouped_matmul, dequant_swiglu, moe, route])
+@pytest.mark.filterwarnings("ignore::UserWarning")
 @settings(max_examples=CASES)
 @given(data=st.data())
 def test_the_right_answer_or_a_clear_error(make, data):
@@ -186,7 +187,8 @@ def test_the_right_answer_or_a_clear_error(make, data):
     note({name: repr(getattr(value, "shape", value))[:80] for name, value in arguments.items()})
     function = getattr(mxtile.QuantizedTensor if make is from_parts else mxtile, make.__name__)
     got, want = (outcome(function, arguments, backend) for backend in ("cpu", "reference"))
-    assert (got is None) == (want is None)
-    if want is not None and not want.is_meta:
+    if want is None:
+        assert got is None
+    elif not want.is_meta:  # which only the reference takes
         size = want.detach().double().nan_to_num(0, 0, 0).abs().max() if want.numel() else 0
         torch.testing.assert_close(got, want, rtol=0, atol=0.02 * float(size) + 1e-5, equal_nan=True)

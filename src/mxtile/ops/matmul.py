@@ -12,7 +12,7 @@ from mxtile.ops.library import operator
 from mxtile.ops.operands import Operand, Options, as_quantized, output_type
 from mxtile.ops.plain import torch_wins
 from mxtile.problems import Finish, Matmul
-from mxtile.schedule.options import Schedule, checked
+from mxtile.schedule.options import Schedule, checked, is_size
 from mxtile.tensor import QuantizedTensor, relayout
 from mxtile.tensor.dtypes import PLAIN, check_tensor
 
@@ -148,8 +148,10 @@ def _partials(
     step: int,
 ) -> torch.Tensor:
     unit = lcm(*(lcm(q.encoding.block or 1, 2 if q.format.element.bits == 4 else 1) for q in (left, w)))
-    if type(step) is not int or step <= 0 or step % unit:
-        raise ValueError(f"partial_k must be a positive multiple of {unit}, so as to keep blocks whole; got {step!r}")
+    if not is_size(step) or step % unit:
+        raise ValueError(
+            f"partial_k must be a positive multiple of {unit}, under 2^31, to keep blocks whole; got {step!r}"
+        )
     k = left.shape[-1]
 
     def slices(given: Operand, q: QuantizedTensor, transposed: bool) -> list[Operand]:

@@ -50,7 +50,7 @@ def expert_weights(
     order = checked(schedule)
     if order and (order != Schedule(order.tile, order.order, order.band) or order.order == "resident_a"):
         raise ValueError(
-            "a MoE layer deals whole tiles as threads come free: its schedule sets only tile, order and band; "
+            "a MoE layer deals whole tiles as threads come free: its schedule must set only tile, order and band; "
             f"got {schedule!r}"
         )
     first, second = input_format if isinstance(input_format, tuple) and len(input_format) == 2 else (input_format,) * 2

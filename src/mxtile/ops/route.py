@@ -33,7 +33,7 @@ def route(
     """
     check_tensor("logits", logits, FLOATS)
     experts = logits.shape[-1] if logits.ndim else 0
-    if scoring not in _SCORES:
+    if not isinstance(scoring, str) or scoring not in _SCORES:
         raise ValueError(f"scoring must be one of {', '.join(_SCORES)}; got {scoring!r}")
     if type(groups) is not int or groups < 1 or experts % groups:
         raise ValueError(f"groups must divide the {experts} experts, got {groups!r}")

@@ -124,4 +124,4 @@ def row_factors(global_scale: torch.Tensor, shape: Sequence[int]) -> torch.Tenso
     leading, rows = shape[:-2], matrix_shape(shape)[0]
     if global_scale.ndim <= len(leading):
         return global_scale.unsqueeze(-1).expand(*leading, rows)
-    return global_scale.repeat_interleave(rows // global_scale.shape[-1], -1)
+    return global_scale.repeat_interleave(rows // max(global_scale.shape[-1], 1), -1)
