@@ -41,7 +41,7 @@ JUNK = [
     {},
     {"a": 1},
 ]
-JUNK += [torch.float64, torch.int32, object(), Schedule(tile=(3, 5)), Schedule(order="resident_a"), mxtile.SwiGLU]
+JUNK += [torch.float64, torch.int32, object(), Schedule(edge_n=(9, 5)), Schedule(order="resident_a"), mxtile.SwiGLU]
 SPOILERS = [
     lambda t: t[None],
     lambda t: t[..., 1:],
@@ -189,6 +189,7 @@ def test_the_right_answer_or_a_clear_error(make, data):
     got, want = (outcome(function, arguments, backend) for backend in ("cpu", "reference"))
     if want is None:
         assert got is None
-    elif not want.is_meta:  # which only the reference takes
+    elif not want.is_meta and not (got is None and isinstance(arguments.get("schedule"), Schedule)):
+        # Only the reference takes meta tensors, and it ignores schedules.
         size = want.detach().double().nan_to_num(0, 0, 0).abs().max() if want.numel() else 0
         torch.testing.assert_close(got, want, rtol=0, atol=0.02 * float(size) + 1e-5, equal_nan=True)

@@ -8,9 +8,7 @@ from typing import Any
 import torch
 
 from mxtile.bench.workload import Layer
-from mxtile.tensor import QuantizedTensor
-from mxtile.tensor.dtypes import bits
-from mxtile.tensor.relayout import spread
+from mxtile.exchange import to_gguf
 
 _F32, _I32, _MXFP4, _SILU = 0, 26, 39, 10
 
@@ -41,12 +39,6 @@ def _library(folder: str, fork: bool) -> _Library:
     )
 
 
-def _blocks(q: QuantizedTensor) -> torch.Tensor:
-    """GGUF's 17 bytes for each 32 values: the scale, then value j with value j + 16."""
-    codes = spread(q.format.element, q.codes, q.shape[-1]).unflatten(-1, (-1, 32))
-    return torch.cat([bits(q.scales).unsqueeze(-1), codes[..., :16] | codes[..., 16:] << 4], -1)
-
-
 class Ggml:
     def __init__(self, layer: Layer, folder: str, threads: int, fork: bool, repack: bool) -> None:
         self.layer, self.fork, self.g = layer, fork, _library(folder, fork)
@@ -58,7 +50,7 @@ class Ggml:
         kind = g._Z35ggml_backend_cpu_repack_buffer_typev() if repack and not fork else g.ggml_backend_cpu_buffer_type()
         g.ggml_backend_alloc_ctx_tensors_from_buft(context, kind)
         for tensor, q in zip(self.weights, matrices):
-            self._set(tensor, _blocks(q).repeat(layer.experts, 1, 1))
+            self._set(tensor, to_gguf(q).repeat(layer.experts, 1, 1))
             if fork and repack:
                 g.iqk_repack_tensor(tensor)
         self._graphs: dict[int, tuple[int, list[int], int, torch.Tensor]] = {}

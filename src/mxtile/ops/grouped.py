@@ -29,7 +29,7 @@ def _ends(counts: Sizes, offsets: Sizes, groups: int | None, rows: int) -> list[
     name, sizes = ("counts", counts) if offsets is None else ("offsets", offsets)
     if isinstance(sizes, torch.Tensor):
         check_tensor(name, sizes, INDEX_TYPES)
-        sizes = sizes.tolist()
+        sizes = None if sizes.is_meta else sizes.tolist()
     if (
         not isinstance(sizes, Sequence)
         or not all(type(size) is int for size in sizes)

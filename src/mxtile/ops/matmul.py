@@ -73,7 +73,8 @@ def matmul(
     if partial_k is not None:
         if out_format:
             raise ValueError("partial_k gives plain partial sums, so it cannot go with out_format")
-        return _partials(a, b, left, w, bias, out_dtype, schedule, partial_k).view(-1, *shape)
+        partials = _partials(a, b, left, w, bias, out_dtype, schedule, partial_k)
+        return partials.view(len(partials), *shape)
     out = output_type((left, w), out_dtype, out_format, out_options)
     bias, batch = _batch(leading, left, w, checked_bias(bias, left.device))
     rows, onto = prod(leading) * left.shape[-2], None
@@ -125,7 +126,7 @@ def _check_target(
     out_dtype: torch.dtype | None,
     other_output: object,
 ) -> None:
-    check_tensor("accumulate_into", target, (out_dtype,) if out_dtype in PLAIN else PLAIN, a.device)
+    check_tensor("accumulate_into", target, [t for t in PLAIN if out_dtype in (None, t)] or PLAIN, a.device)
     if target.shape != shape:
         raise ValueError(f"accumulate_into must have the product's shape {list(shape)}, got {list(target.shape)}")
     if other_output:
