@@ -50,7 +50,7 @@ class Ggml:
         kind = g._Z35ggml_backend_cpu_repack_buffer_typev() if repack and not fork else g.ggml_backend_cpu_buffer_type()
         g.ggml_backend_alloc_ctx_tensors_from_buft(context, kind)
         for tensor, q in zip(self.weights, matrices):
-            self._set(tensor, to_gguf(q).repeat(layer.experts, 1, 1))
+            self._set(tensor, torch.from_numpy(to_gguf(q)).repeat(layer.experts, 1, 1))
             if fork and repack:
                 g.iqk_repack_tensor(tensor)
         self._graphs: dict[int, tuple[int, list[int], int, torch.Tensor]] = {}
