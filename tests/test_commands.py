@@ -52,7 +52,7 @@ def test_bench_reports_json_and_a_chart(command, tmp_path):
     report = json.loads(out)
     ours, peer = report["results"]
     assert code == 0 and report["limits"]["memory (GB/s)"] > 0
-    assert (ours["contender"], ours["ratio"], peer["contender"]) == ("mxtile", 1, "PyTorch bf16")
+    assert (ours["contender"], ours["ratio"], peer["contender"]) == ("mxtile", 1, "PyTorch")
     assert 0 < ours["error"] < 0.02 and ours["of_limit"] > 0
 
 

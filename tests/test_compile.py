@@ -65,7 +65,9 @@ def test_operators_pass_opcheck(case):
     name, args, kwargs = CALLS[case]()
     tensors = []
     text = repr(flatten((args, kwargs), tensors))
-    assert set(torch.library.opcheck(getattr(torch.ops.mxtile, name), (tensors, text)).values()) == {"SUCCESS"}
+    op = getattr(torch.ops.mxtile, name)
+    for overload, given in ((op.default, tensors), (op.inference, [t.detach() for t in tensors])):
+        assert set(torch.library.opcheck(overload, (given, text)).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("case", CALLS)

@@ -77,13 +77,14 @@ class Field(ExitStack):
         return self.workers[peer].submit(_in_worker, *request).result()
 
     def case(self, tokens: int, skewed: bool = False, wrap: Callable[[Any], Run] | None = None) -> Case:
-        errors = {"mxtile": self.ours.start(tokens, skewed, wrap), "PyTorch bf16": self.pytorch.start(tokens, skewed)}
+        errors = {"mxtile": self.ours.start(tokens, skewed, wrap), "PyTorch": self.pytorch.start(tokens, skewed)}
         errors |= {peer: self._ask(peer, "start", tokens, skewed) for peer in self.workers}
-        timers: dict[str, Timer] = {"mxtile": self.ours.round, "PyTorch bf16": self.pytorch.round}
+        timers: dict[str, Timer] = {"mxtile": self.ours.round, "PyTorch": self.pytorch.round}
         timers |= {peer: partial(self._ask, peer, "round") for peer in self.workers}
         layer = self.layer
         work = layer.operations(tokens), arithmetic(layer.format), layer.bytes(tokens, skewed)
-        return Case(f"{layer.name} {layer.format} T={tokens}", timers, *work, errors)
+        second = 0 if work[1] == "int8" else 1 / 3  # intermediates that are not requantized stay float32
+        return Case(f"{layer.name} {layer.format} T={tokens}", timers, *work, errors, second)
 
 
 def cases(name: str, format: str, sizes: Sequence[int], peers: Peers) -> Iterator[Case]:

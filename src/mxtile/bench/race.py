@@ -38,6 +38,7 @@ class Case:
     arithmetic: str = "int8"
     bytes: float = 0  # that must come from memory
     errors: Mapping[str, float] = field(default_factory=dict)
+    in_float32: float = 0  # the share of the operations that the arithmetic is too narrow for
 
 
 @dataclass
@@ -59,9 +60,9 @@ def race(case: Case, rounds: int) -> list[Result]:
     for _ in range(rounds):
         time.sleep(0.04)  # some engines' threads spin this much longer
         floors.append({"memory": case.bytes and case.bytes / limits.bytes_per_second()})
-        floors[-1][case.arithmetic] = case.operations and case.operations / limits.operations_per_second(
-            case.arithmetic
-        )
+        shares = (case.arithmetic, 1 - case.in_float32), ("float32", case.in_float32)
+        work = [(name, share * case.operations) for name, share in shares]
+        floors[-1][case.arithmetic] = sum(n / limits.operations_per_second(name) for name, n in work if n)
         for name, one_round in case.contenders.items():
             times[name].append(one_round())
             time.sleep(0.02)  # lets its threads stop spinning

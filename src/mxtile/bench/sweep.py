@@ -17,7 +17,7 @@ import mxtile
 from mxtile.bench import moe, workload
 from mxtile.bench.products import copies, cycling
 from mxtile.bench.race import Case, Timer
-from mxtile.bench.workload import LAYERS, Layer, Sizes, arithmetic, stacked
+from mxtile.bench.workload import LAYERS, Layer, Sizes, arithmetic, peer_type, stacked
 
 T = TypeVar("T")
 Engines = Callable[[str], moe.Peers]
@@ -88,11 +88,11 @@ class Sweep:
         n, k = self.rng.choice([(2 * sizes.inter, sizes.hidden), (sizes.hidden, sizes.inter)])
         values = torch.randn(n, k).bfloat16()
         w = mxtile.quantize(values, format)
-        packed, plain = copies(w), copies(values)
+        packed, plain = copies(w), copies(values.to(peer_type(format)))
         for interface, wrap in interfaces.items():
             x = torch.randn(rows := self._rows(2 * n * k), k).bfloat16()
             ours = cycling(partial(_apply, _inputs(x, w) if operator == "matmul" else x), [*map(wrap, packed)])
-            contenders = {"mxtile": ours, "PyTorch bf16": cycling(partial(F.linear, x), plain)}
+            contenders = {"mxtile": ours, "PyTorch": cycling(partial(F.linear, x.to(plain[0].dtype)), plain)}
             name = f"{operator} {interface}, {format} {rows}×{n}×{k}"
             yield Case(name, contenders, 2 * rows * n * k, arithmetic(format), w.nbytes)
 
@@ -113,16 +113,16 @@ class Sweep:
 
     def _grouped_matmul(self, format: str, sizes: Sizes) -> Iterator[Case]:
         layer = Layer(",".join(map(str, sizes)), format)
-        w, plain = layer.gate_up, layer.gate_up.dequantize(torch.bfloat16).repeat(sizes.experts, 1, 1)
+        w, plain = layer.gate_up, layer.gate_up.dequantize(peer_type(format)).repeat(sizes.experts, 1, 1)
         packed = [stacked(w, sizes.experts).pack() for _ in range(2 * layer.copies)]
         for interface, f in (("function", mxtile.grouped_matmul), ("torch.compile", _compiled(mxtile.grouped_matmul))):
             tokens, skewed = self._rows(2 * sizes.top_k * w.numel()), self.skews.draw()
             counts = layer.batches(tokens, skewed)[0][1].flatten().bincount(minlength=sizes.experts)
             x = torch.randn(tokens * sizes.top_k, sizes.hidden).bfloat16()
             ours = partial(f, _inputs(x, w), counts=counts, activation=mxtile.SwiGLU(), out_dtype=torch.bfloat16)
-            peer = partial(_grouped_in_pytorch, x.split(counts.tolist()))
+            peer = partial(_grouped_in_pytorch, x.to(plain.dtype).split(counts.tolist()))
             name = f"grouped_matmul {interface}, {format} {sizes.experts} groups, {len(x)}×{len(w)}×{sizes.hidden}"
-            contenders = {"mxtile": cycling(ours, packed), "PyTorch bf16": cycling(peer, [plain])}
+            contenders = {"mxtile": cycling(ours, packed), "PyTorch": cycling(peer, [plain])}
             used = w.nbytes * int(counts.count_nonzero())
             yield Case(name + ", skewed" * skewed, contenders, 2 * len(x) * w.numel(), arithmetic(format), used)
 

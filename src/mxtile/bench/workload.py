@@ -52,6 +52,11 @@ def arithmetic(format: str | mxtile.Format) -> str:
     return "int8" if element.unit else "float32" if element.name in ("fp16", "fp32") else "bf16"
 
 
+def peer_type(format: str) -> torch.dtype:
+    """What PyTorch holds dequantized weights in: bfloat16, unless they have more bits than that."""
+    return torch.float32 if arithmetic(format) == "float32" else torch.bfloat16
+
+
 def stacked(q: QuantizedTensor, count: int) -> QuantizedTensor:
     """Copies of a matrix, each in memory of its own."""
     codes, scales = (t if t is None else bits(t).repeat(count, 1, 1).view(t.dtype) for t in (q.codes, q.scales))
@@ -117,11 +122,12 @@ def in_transformers(experts: mxtile.nn.Experts, top_k: int) -> Run:
 
 
 def pytorch(layer: Layer) -> Run:
-    """What transformers does on a CPU: the weights widened to bfloat16, one expert at a time."""
-    gate_up, down = (q.dequantize(torch.bfloat16).repeat(layer.experts, 1, 1) for q in (layer.gate_up, layer.down))
+    """What transformers does on a CPU: the weights dequantized, one expert at a time."""
+    dtype = peer_type(layer.format)
+    gate_up, down = (q.dequantize(dtype).repeat(layer.experts, 1, 1) for q in (layer.gate_up, layer.down))
 
     def run(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        out = torch.zeros(x.shape)
+        x, out = x.to(dtype), torch.zeros(x.shape)
         for expert in ids.unique().tolist():
             tokens, slots = torch.where(ids == expert)
             gate, up = F.linear(x[tokens], gate_up[expert]).chunk(2, -1)

@@ -1,5 +1,6 @@
 """Quantizing, dequantizing, packing, and the epilogue alone. Tensors have two axes or more, and are not transposed."""
 
+from collections.abc import Sequence
 from math import prod
 
 import torch
@@ -13,14 +14,23 @@ from mxtile.cpu.kernels import quantize as kernels
 from mxtile.cpu.kernels.finish import Epilogue, finish_rows
 from mxtile.cpu.memory import Record, allocate, scratch
 from mxtile.cpu.operands import Owners
+from mxtile.epilogue import Activation
 from mxtile.formats.elements import E8M0, FP32
 from mxtile.formats.strips import STRIP, ceil_div
 from mxtile.problems import Finish, Quantization
 from mxtile.reference import scales
 from mxtile.tensor import PackedTensor, QuantizedTensor
 from mxtile.tensor.dtypes import FLOATS, PLAIN
+from mxtile.tensor.relayout import transposable
 
 _WIDEST = 1 << 16  # values in a work item, where a row can be divided
+
+
+def _empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """On huge pages if large: faulting in small ones takes longer than a conversion does."""
+    if (size := prod(shape) * dtype.itemsize) < 1 << 24:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return allocate(size).view(dtype).view(*shape)
 
 
 def _run(name: str, job: tuple, values: int) -> None:
@@ -53,6 +63,7 @@ def quantize(x: torch.Tensor, how: Quantization) -> QuantizedTensor:
         how.rule,
         format.extent(*x.shape[-2:]),
     )
+    q = q.holding([_empty(q.codes.shape, q.codes.dtype), *q.tensors()[1:]])
     # The kernel picks the scales of blocks that lie in one row and start on a byte.
     in_row = height == 1 and (format.element.bits == 8 or width % 2 == 0 or width == x.shape[-1])
     if how.scales is not None or not in_row or not (format.scale in (E8M0, FP32) or format.two_level):
@@ -66,7 +77,7 @@ def quantize(x: torch.Tensor, how: Quantization) -> QuantizedTensor:
 def dequantize(q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
     if dtype not in FLOATS or not q.numel():
         return reference.dequantize(q, dtype)
-    out = allocate(q.numel() * dtype.itemsize).view(dtype).view(q.shape)
+    out = _empty(q.shape, dtype)
     _convert(kernel(kernels.dequantize, isas.current(), q.encoding, FLOATS[dtype]), q.unpack(), out, 64)
     return out
 
@@ -76,7 +87,7 @@ def finish(
 ) -> torch.Tensor:
     assert isinstance(how.out, torch.dtype)
     rows, columns = len(sums), how.columns(sums.shape[1])
-    out = torch.empty(rows, columns, dtype=how.out, device="cpu")
+    out = _empty((rows, columns), how.out)
     bias = None if how.bias is None else PLAIN[how.bias.dtype]
     factors = row_scales is not None, column_scales is not None
     code = kernel(
@@ -109,3 +120,10 @@ def pack(q: QuantizedTensor, sections: int) -> QuantizedTensor:
     record = Record(writing._replace(pack=reading.pack, **places))  # type: ignore[arg-type]
     _run("pack", PackJob(record.address, prod(q.shape[:-2]) * sections), q.numel())
     return packed
+
+
+def usable(w: QuantizedTensor, activation: Activation | None) -> QuantizedTensor:
+    """Weights [..., N, K] in a layout that the main loop reads. Packed ones change only if a half starts mid-strip."""
+    if w.transposed:
+        return transposable(w.unpack())
+    return pack(w, activation.halves if activation else 1) if isinstance(w, PackedTensor) else w

@@ -10,6 +10,7 @@ import torch
 
 from mxtile.cpu import isa as isas
 from mxtile.cpu import operands, product, team
+from mxtile.cpu.conversion import usable
 from mxtile.cpu.isa import Isa
 from mxtile.cpu.jit.compiler import driver, kernel
 from mxtile.cpu.jobs import HEADER, SPARE, Setup, spare_bytes
@@ -135,7 +136,7 @@ def _prepared(
     isa, kept = isas.current(), w.plans if isinstance(w, PackedTensor) and not w.transposed else {}
     key = isa, a, how.out, how.bias is not None and how.bias.dtype, how.activation, how.onto is None, input_format
     if (found := kept.get(key)) is None:
-        w = product.usable(w, how.activation)
+        w = usable(w, how.activation)
         kind = key, type(w), w.shape[-2:], w.encoding, w.transposed and w.stored.encoding
         if (prepared := _by_kind.get(kind)) is None:
             if len(_by_kind) > 1000:

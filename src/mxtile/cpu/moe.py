@@ -6,6 +6,7 @@ import torch
 
 from mxtile.cpu import isa as isas
 from mxtile.cpu import operands, product, team
+from mxtile.cpu.conversion import usable
 from mxtile.cpu.jit.compiler import driver, kernel
 from mxtile.cpu.jobs import HEADER, RESULT, SPARE, Conversion, Layer, MoeJob, RowsJob, moe_scratch, spare_bytes
 from mxtile.cpu.kernels import combine as kernels
@@ -32,7 +33,7 @@ _JOB = header(len(MoeJob._fields))
 class FusedExperts:
     def __init__(self, weights: ExpertWeights, dtype: torch.dtype, routing_dtype: torch.dtype) -> None:
         isa, element, activation = isas.current(), FLOATS[dtype], weights.activation
-        gate_up, down = product.usable(weights.gate_up, activation), product.usable(weights.down, None)
+        gate_up, down = usable(weights.gate_up, activation), usable(weights.down, None)
         experts, hidden, inter = down.shape
         x, h = Encoding(element), Encoding(FP32)
         staged_x, staged_h = (operands.row_encoding(f) if f else e for f, e in zip(weights.input_formats, (x, h)))

@@ -25,7 +25,6 @@ from mxtile.reference import codes, scales
 from mxtile.schedule.options import Device
 from mxtile.tensor import PackedTensor, QuantizedTensor
 from mxtile.tensor.parts import row_factors
-from mxtile.tensor.relayout import transposable
 
 NO_CONVERSION = Conversion(0, 0, 0, 0)
 
@@ -72,20 +71,8 @@ def _scratch_strip(encoding: Encoding, k_block: int) -> tuple[int, int, int]:
     return first + 2 * LINE, first + second + 4 * LINE, first + second + third + 4 * LINE
 
 
-def sections_for(rows: int, activation: Activation | None) -> int:
-    """How many runs of a matrix's rows must each start a strip."""
-    return 2 if _halves(activation) == 2 and rows // 2 % STRIP else 1
-
-
 def _halves(activation: Activation | None) -> int:
     return activation.halves if activation else 1
-
-
-def usable(w: QuantizedTensor, activation: Activation | None) -> QuantizedTensor:
-    """Weights [..., N, K] in a layout that the main loop reads."""
-    if isinstance(w, PackedTensor) and (w.transposed or w.sections != sections_for(w.shape[-2], activation)):
-        w = w.unpack()
-    return transposable(w) if w.transposed else w
 
 
 @lru_cache(4096)

@@ -4,7 +4,7 @@ Eager calls go straight to the function: the dispatcher would cost as much as a 
 """
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
 import torch
@@ -16,6 +16,7 @@ from mxtile.tensor import QuantizedTensor
 F = TypeVar("F", bound=Callable[..., Any])
 Tensors = list[torch.Tensor]
 
+_library = torch.library.Library("mxtile", "FRAGMENT")
 _functions: dict[str, Callable[..., Any]] = {}
 
 
@@ -50,11 +51,9 @@ _backward.register_fake(
 
 
 def _define(function: Callable[..., Any], blank: Callable[..., Any]) -> Any:
+    """Its `inference` overload has no gradient, and so none of the Python that a gradient adds to each call."""
     name = function.__name__
     _functions[name] = function
-
-    def run(tensors: Tensors, call: str) -> Tensors:
-        return _call(function, tensors, call)
 
     def save(ctx: Any, inputs: Any, output: Tensors) -> None:
         ctx.call, ctx.wanted = inputs[1], [t.requires_grad for t in inputs[0]]
@@ -65,10 +64,12 @@ def _define(function: Callable[..., Any], blank: Callable[..., Any]) -> Any:
         found = iter(_backward(name, list(ctx.saved_tensors), ctx.call, ctx.wanted, upstream[0]))
         return [next(found) if w else None for w in ctx.wanted], None
 
-    op = torch.library.custom_op(f"mxtile::{name}", run, mutates_args=())
-    op.register_fake(lambda tensors, call: _call(blank, tensors, call))
-    op.register_autograd(backward, setup_context=save)
-    return getattr(torch.ops.mxtile, name).default
+    for overload in (name, f"{name}.inference"):
+        _library.define(f"{overload}(Tensor[] tensors, str call) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
+        _library.impl(overload, partial(_call, function), "CompositeExplicitAutograd")
+        torch.library.register_fake(f"mxtile::{overload}", partial(_call, blank), lib=_library)
+    torch.library.register_autograd(f"mxtile::{name}", backward, setup_context=save, lib=_library)
+    return getattr(torch.ops.mxtile, name)
 
 
 def operator(blank: Callable[..., Any]) -> Callable[[F], F]:
@@ -82,7 +83,8 @@ def operator(blank: Callable[..., Any]) -> Callable[[F], F]:
                 return function(*args, **kwargs)
             tensors: Tensors = []
             call = repr(flatten((args, kwargs), tensors))
-            outputs, result = op(tensors, call), blank(*args, **kwargs)
+            trains = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+            outputs, result = (op.default if trains else op.inference)(tensors, call), blank(*args, **kwargs)
             if isinstance(result, QuantizedTensor):
                 return result.holding([new.view(old.dtype) for new, old in zip(outputs, result.tensors())])
             target = kwargs.get("accumulate_into")

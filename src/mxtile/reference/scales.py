@@ -42,11 +42,17 @@ def divisor(scale: torch.Tensor) -> torch.Tensor:
     return torch.where(scale == 0, torch.inf, scale)
 
 
+def _row_amax(x: torch.Tensor) -> torch.Tensor:
+    return torch.maximum(x.amax(-1), -x.amin(-1)) if x.shape[-1] else x.sum(-1)
+
+
 def global_scale(format: Format, x: torch.Tensor, by_row: bool = False) -> torch.Tensor:
     """The float32 scale that brings each matrix's (or row's) largest block scale to the top of its type."""
     assert format.scale
-    finite = x.nan_to_num(0.0, 0.0, 0.0).abs_()
-    amax = F.pad(finite.amax(-1) if x.shape[-1] else finite.sum(-1), (0, 0 if by_row else 1)).float()
+    amax = _row_amax(x)
+    if not x.is_cpu or not amax.isfinite().all():  # elsewhere, asking would make the host wait
+        amax = _row_amax(x.nan_to_num(0.0, 0.0, 0.0))
+    amax = F.pad(amax, (0, 0 if by_row else 1)).float()
     scale = _over(amax if by_row else amax.amax(-1), format.element.max * format.scale.max)
     return torch.where(scale > 0, scale, 1.0)
 
