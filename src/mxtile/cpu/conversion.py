@@ -27,8 +27,8 @@ _WIDEST = 1 << 16  # values in a work item, where a row can be divided
 
 
 def _empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """On huge pages if large: faulting in small ones takes longer than a conversion does."""
-    if (size := prod(shape) * dtype.itemsize) < 1 << 24:
+    """On huge pages if too large for malloc to recycle: faulting in small ones takes longer than a conversion."""
+    if (size := prod(shape) * dtype.itemsize) < 1 << 25:
         return torch.empty(shape, dtype=dtype, device="cpu")
     return allocate(size).view(dtype).view(*shape)
 
