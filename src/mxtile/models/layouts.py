@@ -60,7 +60,7 @@ class Layout:
     def _from_words(self, name: str, words: torch.Tensor, count: int) -> torch.Tensor:
         size = self.format.element.size(count)
         if words.dtype != torch.int32 or words.shape[-1] != -(-size // 4):
-            raise ValueError(f"{name} must be {-(-size // 4)} int32 long, got {words.shape[-1]} of {words.dtype}")
+            raise ValueError(f"{name} must be {-(-size // 4)} int32 long, got {list(words.shape)} of {words.dtype}")
         return words.flatten().view(torch.uint8).view(*words.shape[:-1], -1)[..., :size] ^ self._offset
 
     def _to_words(self, codes: torch.Tensor) -> torch.Tensor:
@@ -77,6 +77,9 @@ class Layout:
         """A matrix that must have this shape, from its parts by suffix."""
         element, codes = self.format.element, parts[self.codes]
         zero_points = parts[self.zero_points] if self.zero_points else None
+        for part in (codes, zero_points) if self.words else ():
+            if part is not None and part.dtype == torch.int32 and (part.ndim < 2 or not part.numel()):
+                raise ValueError(f"packed integers must be a matrix that is not empty, got shape {list(part.shape)}")
         if self.in_blocks and codes.ndim > 2:
             codes = codes.flatten(-2)
         if self.words:
@@ -87,7 +90,11 @@ class Layout:
         if zero_points is not None and zero_points.dtype == torch.int32 and self.words:
             signed = spread(element, self._from_words("columns of zero points", zero_points.mT, shape[-2]), shape[-2])
             zero_points = ((signed << (8 - element.bits)).view(torch.int8) >> (8 - element.bits)).mT.contiguous()
-        scale = parts[self.global_scale].float() if self.global_scale else None
+        scale = parts[self.global_scale] if self.global_scale else None
+        if scale is not None:
+            if not scale.is_floating_point() or (len(shape) == 2 and scale.numel() != 1):
+                raise ValueError(f"its global scale must be one float, got {list(scale.shape)} of {scale.dtype}")
+            scale = scale.float()
         return QuantizedTensor.from_parts(
             codes,
             self._per_block(parts[self.scales], shape),
