@@ -6,7 +6,7 @@ from functools import partial
 
 from mxtile.cpu.block_jobs import KEY_ALIGN, Attention, Heads
 from mxtile.cpu.isa import Isa
-from mxtile.cpu.isa.portable import FLOAT_FMA
+from mxtile.cpu.isa.cores import FLOAT_FMA
 from mxtile.cpu.jit.flow import Pointer, Variable, at, loop, stack
 from mxtile.cpu.jit.vector import F32, I32, I64, U32, Value, fma, iota, maximum, minimum, where
 from mxtile.cpu.kernels import functions
