@@ -12,7 +12,7 @@ import torch
 
 import mxtile
 from mxtile import cli
-from mxtile.models import folders
+from mxtile.models.writing import folders
 
 
 @pytest.fixture(scope="module")
@@ -119,7 +119,7 @@ def test_info_reads_no_weights(source, command, monkeypatch):
     model = mxtile.from_pretrained(source, "mxfp4", dense="int8")
     held = sum(p.nbytes for p in model.parameters())
     held += sum(getattr(m, name).nbytes for m in model.modules() for name in getattr(m, "weight_names", ()))
-    monkeypatch.setattr("mxtile.models.checkpoint.Checkpoint.read", None)
+    monkeypatch.setattr("mxtile.models.reading.files.Checkpoint.read", None)
     code, out, _ = command("info", source, "--quantize", "mxfp4", "--dense", "int8")
     assert code == 0 and f"in memory {held / 1000:.0f} kB" in " ".join(out.split())
     assert re.search(r"model.layers.\*.block_sparse_moe.experts.gate_up_proj +2 +4×192×128 +mxfp4 +104 kB +.*int", out)

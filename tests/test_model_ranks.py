@@ -12,7 +12,7 @@ import mxtile
 RANK = """
 import sys, torch, torch.distributed as dist, mxtile
 from pathlib import Path
-from mxtile.models.checkpoint import Checkpoint
+from mxtile.models.reading.files import Checkpoint
 
 dist.init_process_group("gloo")
 rank, read, found = dist.get_rank(), Checkpoint.read, {}

@@ -12,8 +12,8 @@ from torchao.prototype.mx_formats.mx_tensor import MXTensor
 from transformers import Qwen3VLMoeConfig, Qwen3VLMoeForConditionalGeneration
 
 import mxtile
-from mxtile.models.converting import Conversion
 from mxtile.models.recipe import Recipe
+from mxtile.models.writing.conversion import Conversion
 
 
 def convert(source, out, *recipe, **options):

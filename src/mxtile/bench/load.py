@@ -34,7 +34,7 @@ def _random_tensors(skeleton: Any) -> Iterator[tuple[str, torch.Tensor]]:
 def _write(folder: Path) -> int:
     from transformers import AutoModelForCausalLM, GptOssConfig
 
-    from mxtile.models.folders import write_shards
+    from mxtile.models.writing.folders import write_shards
 
     config = GptOssConfig(num_hidden_layers=24, num_local_experts=32, dtype="bfloat16")
     with torch.device("meta"):

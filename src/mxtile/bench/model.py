@@ -63,7 +63,7 @@ def measure(rounds: int, model: str) -> dict[str, dict[str, object]]:
     require_transformers()
     from transformers import AutoModelForCausalLM
 
-    from mxtile.models.configs import read_tokenizer
+    from mxtile.models.reading.opening import read_tokenizer
 
     ours = mxtile.from_pretrained(model, "mxfp4", dense="int8", dtype=torch.bfloat16)
     original = AutoModelForCausalLM.from_pretrained(

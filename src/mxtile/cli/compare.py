@@ -48,12 +48,13 @@ def compare(
     for column in table.columns[1:]:
         column.justify = "right"
     with options.quietly():
-        from mxtile.models import configs, quality
+        from mxtile.models import quality
+        from mxtile.models.reading import opening
 
         shared: dict[str, Any] = {"dtype": dtype, "trust_remote_code": trust_remote_code}
         for arguments in candidates.values():
-            configs.open_checkpoint(arguments["name_or_path"], Recipe(), shared)
-        windows = quality.read_windows(text, configs.read_tokenizer(model, trust_remote_code), tokens)
+            opening.open_checkpoint(arguments["name_or_path"], Recipe(), shared)
+        windows = quality.read_windows(text, opening.read_tokenizer(model, trust_remote_code), tokens)
         original = list(quality.predict(mxtile.from_pretrained(model, input_format=None, **shared), windows))
         table.add_row("original", f"{quality.compare(windows, original, original).perplexity:.3f}", "", "")
         for label, arguments in candidates.items():

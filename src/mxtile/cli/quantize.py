@@ -24,7 +24,7 @@ def quantize(
     """Write a quantized checkpoint, and show each layer's relative error."""
     recipe = Recipe.checked(options.unless_none(format), options.unless_none(dense), rule)
     with options.quietly():
-        from mxtile.models.converting import Conversion
+        from mxtile.models.writing.conversion import Conversion
 
         conversion = Conversion(model, folder, recipe, overwrite, trust_remote_code=trust_remote_code)
         width = max(len(output.layer.name) for output in conversion.outputs)

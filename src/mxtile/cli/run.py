@@ -71,7 +71,7 @@ def run(
         raise ValueError(f"--temperature must be finite, got {temperature}")
     quantize, dense, inputs_as = map(options.unless_none, (quantize, dense, input_format))
     with options.quietly(), _ranks() as rank, torch.inference_mode():
-        from mxtile.models.configs import read_tokenizer
+        from mxtile.models.reading.opening import read_tokenizer
 
         settings: dict[str, Any] = {
             "dense": dense,

@@ -1,5 +1,8 @@
 """Models from transformers, with their experts and dense layers on mxtile's kernels.
 
+`loading` and `in_place` are the two ways in. Both find a model's `layers`, quantize them by a `recipe`, and put
+`packed_modules` in their place. `reading` and `writing` deal with checkpoints, in the layouts that `schemes` describes.
+
 transformers is optional, so the modules here import it and this one imports them when called.
 """
 
@@ -60,7 +63,7 @@ def quantize_model(
 ) -> Any:
     """Quantize a transformers model in place, and return it. The arguments are those of `from_pretrained`."""
     require_transformers()
-    from mxtile.models.replacing import quantize_in_place
+    from mxtile.models.in_place import quantize_in_place
 
     return quantize_in_place(model, Recipe.checked(quantize, dense, rule, input_format, experts_device, shortcuts))
 

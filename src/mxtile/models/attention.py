@@ -12,7 +12,7 @@ from mxtile.cpu.block_jobs import KEY_ALIGN, Heads
 from mxtile.cpu.blocks import CausalAttention
 from mxtile.cpu.memory import allocate
 from mxtile.formats.strips import STRIP, round_up
-from mxtile.models.modules import ModelLinear
+from mxtile.models.packed_modules import ModelLinear
 from mxtile.models.shortcuts import Shortcut, is_plain
 from mxtile.ops.linear import PreparedLinear
 from mxtile.tensor import PackedTensor

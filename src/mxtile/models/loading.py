@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from transformers.utils import logging
 
-from mxtile.models.configs import Opened, open_checkpoint, read_generation_config
-from mxtile.models.contents import no_experts
-from mxtile.models.hooks import Settings, attach
+from mxtile.models.hf_quantizer import Settings, attach
+from mxtile.models.in_place import add_shortcuts, quantize_rest, replace
 from mxtile.models.layers import Layer
-from mxtile.models.modules import build
-from mxtile.models.names import pattern
+from mxtile.models.packed_modules import build
+from mxtile.models.reading.opening import Opened, open_checkpoint, read_generation_config
+from mxtile.models.reading.weights import no_experts
 from mxtile.models.recipe import Recipe
-from mxtile.models.replacing import add_shortcuts, quantize_rest, replace
 from mxtile.models.sharding import ShardedExperts, keep_in_step
+from mxtile.models.tensor_names import pattern
 from mxtile.ops.operands import Operand
 from mxtile.parallel import share
 

@@ -7,7 +7,7 @@ import torch
 from mxtile.formats import Format, get_format
 from mxtile.formats.elements import E8M0
 from mxtile.formats.presets import RULES
-from mxtile.models import halves
+from mxtile.models import stacking
 from mxtile.models.layers import Layer
 from mxtile.ops.conversion import quantize
 from mxtile.ops.moe import InputFormats
@@ -70,5 +70,5 @@ class Recipe(NamedTuple):
         rule = self.rule if format.scale == E8M0 else "floor"
         if not layer.is_paired(name) or format.block[0] == 1:
             return quantize(tensor, format, rule=rule, global_scale=scale)
-        pair = halves.split(tensor, layer.interleaved)
-        return halves.join([quantize(t, format, rule=rule, global_scale=scale) for t in pair], layer.interleaved)  # type: ignore[arg-type]
+        pair = stacking.split(tensor, layer.interleaved)
+        return stacking.join([quantize(t, format, rule=rule, global_scale=scale) for t in pair], layer.interleaved)  # type: ignore[arg-type]

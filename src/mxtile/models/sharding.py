@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from mxtile.models.modules import ModelExperts, routed_on
+from mxtile.models.packed_modules import ModelExperts, routed_on
 from mxtile.parallel import ExpertParallel
 
 

@@ -10,8 +10,8 @@ from mxtile.cpu import isa
 from mxtile.cpu.kernels.pairing import pair
 from mxtile.cpu.operands import row_encoding
 from mxtile.formats.strips import STRIP, Encoding, ceil_div
-from mxtile.models.configs import Opened, open_checkpoint
 from mxtile.models.layers import Layer
+from mxtile.models.reading.opening import Opened, open_checkpoint
 from mxtile.models.recipe import Recipe
 from mxtile.ops import backends
 from mxtile.ops.operands import InputFormat, resolve_input_format

@@ -10,12 +10,12 @@ import torch
 
 from mxtile.formats import FORMATS, Format
 from mxtile.formats.elements import E4M3, E8M0
-from mxtile.models import compressed, halves
+from mxtile.models import stacking
 from mxtile.models.layers import Layer
-from mxtile.models.layouts import SCALE, Layout, part_name
-from mxtile.models.modules import Formats, ModelExperts, ModelLinear, Tensors
-from mxtile.models.names import Names, names_on_disk, on_disk, pattern
-from mxtile.models.schemes import Scheme
+from mxtile.models.packed_modules import Formats, ModelExperts, ModelLinear, Tensors
+from mxtile.models.schemes import Scheme, compressed_tensors
+from mxtile.models.schemes.layouts import SCALE, Layout, part_name
+from mxtile.models.tensor_names import Names, names_on_disk, on_disk, pattern
 from mxtile.ops.operands import Operand
 from mxtile.parallel import ExpertParallel
 from mxtile.tensor import QuantizedTensor
@@ -62,7 +62,7 @@ class Saver:
         unquantized = sorted({key.removesuffix(".weight") for key in floats if key.endswith(".weight")})
         self.settings: dict[str, Any] | None = None
         if modules:
-            native = None if method == compressed.METHOD else self._native(modules, unquantized)
+            native = None if method == compressed_tensors.METHOD else self._native(modules, unquantized)
             self.settings = native or self._compressed(modules, unquantized)
 
     def _roles(self, layer: Layer, name: str) -> list[str]:
@@ -117,11 +117,11 @@ class Saver:
                 )
                 target = pattern(name) if len(kinds[pattern(module.names[1])]) == 1 else exact
                 targets[module.format, module.asymmetric, module.is_expert].add(f"re:{target}$")
-        groups = [compressed.group_for(key[0], key[1], sorted(each)) for key, each in targets.items()]
+        groups = [compressed_tensors.group_for(key[0], key[1], sorted(each)) for key, each in targets.items()]
         storages = {group["format"] for group in groups}
         patterns = re.compile("|".join(target[3:] for group in groups for target in group["targets"]))
         return {
-            "quant_method": compressed.METHOD,
+            "quant_method": compressed_tensors.METHOD,
             "format": storages.pop() if len(storages) == 1 else "mixed-precision",
             "quantization_status": "compressed",
             "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
@@ -133,7 +133,7 @@ class Saver:
         layout = Scheme(self.settings).layouts(names, is_expert)[0]
         if self.settings["quant_method"] == "fp8" and self._model.config.model_type == "deepseek_v4":
             return replace(layout, scales=SCALE)
-        if layout.format.scale != E8M0 and self.settings["quant_method"] == compressed.METHOD:
+        if layout.format.scale != E8M0 and self.settings["quant_method"] == compressed_tensors.METHOD:
             return replace(layout, dtypes=(None, torch.float32))
         return layout
 
@@ -148,7 +148,7 @@ class Saver:
         layer, is_bias = output.layer, name not in output.layer.matrices
         pair = [tensor[..., None] if is_bias else tensor]
         if layer.is_paired(name):
-            pair = halves.split(pair[0], layer.interleaved, output.formats.get(name))
+            pair = stacking.split(pair[0], layer.interleaved, output.formats.get(name))
         for role, half in zip(self._roles(layer, name), pair):
             stem = self._stems[layer.name]
             layout = None if is_bias else self._layout([f"{stem}.0.{role}", f"{layer.name}.0.{role}"], True)

@@ -9,11 +9,11 @@ import transformers
 from huggingface_hub.errors import StrictDataclassError
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
-from mxtile.models.checkpoint import HUB_OPTIONS, Checkpoint
-from mxtile.models.contents import Contents
-from mxtile.models.names import Names
+from mxtile.models.reading.files import HUB_OPTIONS, Checkpoint
+from mxtile.models.reading.weights import Contents
 from mxtile.models.recipe import Recipe
 from mxtile.models.schemes import Scheme
+from mxtile.models.tensor_names import Names
 
 
 class Opened(NamedTuple):

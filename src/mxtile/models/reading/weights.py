@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import torch
 
 from mxtile.formats import Format
-from mxtile.models import halves
-from mxtile.models.checkpoint import Checkpoint
+from mxtile.models import stacking
 from mxtile.models.layers import Layer, dense_layers, expert_layers, quantizable
-from mxtile.models.layouts import SCALE, SUFFIXES, Layout
-from mxtile.models.names import PROJECTIONS, Names
+from mxtile.models.reading.files import Checkpoint
 from mxtile.models.recipe import Recipe
 from mxtile.models.schemes import Scheme
+from mxtile.models.schemes.layouts import SCALE, SUFFIXES, Layout
+from mxtile.models.tensor_names import PROJECTIONS, Names
 from mxtile.ops.operands import Operand
 from mxtile.tensor import QuantizedTensor
 
@@ -263,10 +263,12 @@ class Contents:
             if len(pair) == 1:
                 return pair[0]
             if name in layer.matrices:
-                return halves.join(pair, layer.interleaved)
-            return halves.join([bias[:, None] for bias in pair], layer.interleaved)[:, 0]
+                return stacking.join(pair, layer.interleaved)
+            return stacking.join([bias[:, None] for bias in pair], layer.interleaved)[:, 0]
 
-        return halves.stack([convert(one(expert)) for expert in (range(layer.experts) if experts is None else experts)])
+        return stacking.stack(
+            [convert(one(expert)) for expert in (range(layer.experts) if experts is None else experts)]
+        )
 
     def read_expanded(self, name: str) -> torch.Tensor:
         parameter, pieces = self._parameters[name], self._pieces[name]

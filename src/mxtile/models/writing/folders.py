@@ -14,8 +14,8 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from mxtile.models.checkpoint import Checkpoint
-from mxtile.models.saving import owned
+from mxtile.models.reading.files import Checkpoint
+from mxtile.models.writing.tensors import owned
 
 _COMPANIONS = "*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "LICENSE*", "NOTICE*"
 _WEIGHTS = "model*.safetensors", "*.index.json", "config.json", "hf_quant_config.json"

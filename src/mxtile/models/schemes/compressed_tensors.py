@@ -7,7 +7,7 @@ from typing import Any
 
 from mxtile.formats import FORMATS, Block, Format, get_format
 from mxtile.formats.elements import E8M0, Integer
-from mxtile.models.layouts import Layout
+from mxtile.models.schemes.layouts import Layout
 
 METHOD = "compressed-tensors"
 # By the name of the storage, then by the type and bits of the weights.

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from mxtile.formats import FORMATS, get_format
-from mxtile.models import compressed
-from mxtile.models.layouts import SCALE, Layout
+from mxtile.models.schemes import compressed_tensors
+from mxtile.models.schemes.layouts import SCALE, Layout
 
 Config = Mapping[str, Any]
 Describe = Callable[[Config, Sequence[str], bool], list[Layout]]
@@ -54,7 +54,7 @@ SCHEMES: dict[str, Describe] = {
     "mxfp4": _gpt_oss,
     "fp8": _fp8,
     "mxfp8": _fp8,
-    compressed.METHOD: compressed.layouts,
+    compressed_tensors.METHOD: compressed_tensors.layouts,
     "modelopt": _modelopt,
 }
 

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 
 from mxtile.formats import Format
-from mxtile.models import folders
-from mxtile.models.configs import open_checkpoint
 from mxtile.models.layers import Layer
-from mxtile.models.names import on_disk
+from mxtile.models.reading.opening import open_checkpoint
 from mxtile.models.recipe import Recipe
-from mxtile.models.saving import Output, Saver
+from mxtile.models.tensor_names import on_disk
+from mxtile.models.writing import folders
+from mxtile.models.writing.tensors import Output, Saver
 from mxtile.ops.operands import Operand
 from mxtile.tensor import QuantizedTensor
 

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from mxtile.models import hooks
+from mxtile.models import hf_quantizer
 from mxtile.models.attention import Attention
-from mxtile.models.contents import no_experts
 from mxtile.models.layers import Layer, dense_layers, expert_layers, quantizable
-from mxtile.models.modules import ModelExperts, build
-from mxtile.models.names import Names
+from mxtile.models.packed_modules import ModelExperts, build
+from mxtile.models.reading.weights import no_experts
 from mxtile.models.recipe import Recipe
 from mxtile.models.shortcuts import Norm, Router
+from mxtile.models.tensor_names import Names
 from mxtile.ops import backends
 from mxtile.parallel import ExpertParallel
 
@@ -22,7 +22,7 @@ def replace(model: Any, module: Any) -> None:
     name = module.layer.name
     model.set_submodule(name, module.train(model.training))
     if f"{name}.weight" in model.all_tied_weights_keys:
-        hooks.untie(model, f"{name}.weight")
+        hf_quantizer.untie(model, f"{name}.weight")
 
 
 def _packed_experts(model: Any) -> list[ModelExperts]:
@@ -68,7 +68,7 @@ def quantize_in_place(model: Any, recipe: Recipe) -> Any:
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"model must be a transformers model, got {type(model).__name__}")
     quantizer = getattr(model, "hf_quantizer", None)
-    is_ours = isinstance(quantizer, hooks.Quantizer)
+    is_ours = isinstance(quantizer, hf_quantizer.Quantizer)
     if quantizer is not None and not is_ours:
         raise ValueError("the model was loaded quantized by transformers; load it with mxtile.from_pretrained")
     packed = _packed_experts(model)
@@ -85,7 +85,7 @@ def quantize_in_place(model: Any, recipe: Recipe) -> Any:
     if recipe.shortcuts:
         add_shortcuts(model)
     if is_ours:
-        hooks.attach(model, quantizer.conversions, quantizer.method)  # type: ignore[union-attr]
+        hf_quantizer.attach(model, quantizer.conversions, quantizer.method)  # type: ignore[union-attr]
     else:
-        hooks.attach(model, getattr(model, "_weight_conversions", None), None)
+        hf_quantizer.attach(model, getattr(model, "_weight_conversions", None), None)
     return model

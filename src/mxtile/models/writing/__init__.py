@@ -1,0 +1,1 @@
+"""From the weights of each layer to the files of a checkpoint."""
