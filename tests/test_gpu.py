@@ -203,8 +203,10 @@ def test_stream_k_over_groups_with_any_number_of_workers(workers):
         Schedule((16, 16), split_k="all", k_parts=3, workers=2),
         Schedule((32, 64), "windowed", tail_split=(2, 3), workers=5),
         Schedule((32, 64), "resident_a", edge_m=(2, 24), edge_n=(2, 48), workers=6),
+        Schedule((32, 64), "swizzle", 2**31 - 1),
+        Schedule((32, 64), "windowed", 2**31 - 1),
     ],
-    ids=["several fills of the workspace", "tail split", "edges"],
+    ids=["several fills of the workspace", "tail split", "edges", "widest band", "tallest window"],
 )
 def test_schedules(schedule):
     a, w = (torch.randint(-9, 9, shape, dtype=torch.int8) for shape in ((70, 384), (80, 384)))

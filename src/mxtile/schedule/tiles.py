@@ -60,22 +60,23 @@ def place(t: Tiling, item: int, rows_of_tiles: int) -> tuple[int, int]:
 
 
 def coordinates(order: int, band: int, tile: int, rows: int, columns: int) -> tuple[int, int]:
-    """A tile's row and column in a grid of tiles."""
+    """A tile's row and column in a grid of tiles. A GPU has 32 bits for this, so no product may exceed their count."""
     row, column = tile // columns, tile % columns
     if order == RESIDENT_A:
         row, column = tile % rows, tile // rows
     elif order == SWIZZLE:
         # Bands of columns, down one and up the next.
-        stripe, inside = tile // (band * rows), tile % (band * rows)
+        in_band = min(band, columns) * rows
+        stripe, inside = tile // in_band, tile % in_band
         width = min(band, columns - stripe * band)
         row, column = inside // width, stripe * band + inside % width
         if stripe % 2 == 1:
             row = rows - 1 - row
     elif order == WINDOWED:
         # Windows of rows, along one and back along the next. The last takes the rows left over.
-        last = max(rows // band, 1) - 1
-        window = min(tile // (band * columns), last)
-        inside, height = tile - window * band * columns, band
+        last, in_window = max(rows // band, 1) - 1, min(band, rows) * columns
+        window = min(tile // in_window, last)
+        inside, height = tile - window * in_window, band
         if window == last:
             height = rows - last * band
         row, column = window * band + inside % height, inside // height
