@@ -16,6 +16,7 @@ from mxtile.schedule import Device, Schedule, plan
 # Each worker's tiles, recorded from Ascend's own windowed scheduler.
 RECORDED = [json.loads(line) for line in Path(__file__).with_name("windowed_schedules.jsonl").read_text().splitlines()]
 ORDERS = ["row_major", "swizzle", "windowed"]
+NO_CACHE = Device(1, (16, 16), (16, 16), shared_cache=0)
 
 
 @pytest.mark.parametrize("case", RECORDED, ids=range(len(RECORDED)))
@@ -38,6 +39,15 @@ def test_stream_k_regimes():
     ]
     leftovers = plan(256, 256 * 10, 4096, 4, "stream_k").items
     assert [[item.depth for item in worker] for worker in leftovers] == [[4096, 2048, 4096]] * 4
+
+
+def test_auto_plans_one_tile_for_the_most_workers():
+    assert plan(256, 256, 4096, 4096).utilisation > 0
+
+
+def test_empty_parts_move_no_bytes():
+    halves, more = (plan(2, 1, 8, 64, Schedule(tail_split=(parts, 1)), device=NO_CACHE) for parts in (2, 8))
+    assert halves.bytes_moved == more.bytes_moved
 
 
 pairs = st.tuples(st.integers(1, 5), st.integers(1, 5))
@@ -181,6 +191,8 @@ def test_the_workspace_does_not_grow_with_the_output():
     [
         (lambda: Schedule(tile=(0, 64)), "tile must be two positive integers"),
         (lambda: Schedule(order="spiral"), "order must be"),
+        (lambda: Schedule(order=["swizzle"]), "order must be"),
+        (lambda: plan(1, 1, 1, 2, Schedule(workers=3)), "workers must agree with the schedule's 3, got 2"),
         (lambda: Schedule(k_parts=2), "k_parts needs split_k"),
         (lambda: Schedule(split_k="all", tail_split=(2, 2)), "use one of them"),
         (lambda: Schedule(workers=10**6), "at most 4096"),

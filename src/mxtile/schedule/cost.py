@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from mxtile.schedule.options import Device, Schedule, Shape
+from mxtile.schedule.options import MAX_WORKERS, Device, Schedule, Shape
 from mxtile.schedule.resolve import resolve
 from mxtile.schedule.tiles import Tiling, count, piece
 
@@ -55,19 +55,16 @@ def _candidates(shape: Shape, device: Device, split_k: bool) -> Iterator[Schedul
     whole = _ordered(shape, device)
     yield whole
     left = resolve(whole, shape, device).tiles % device.workers
-    if left:
-        most = device.tile[1] // device.align[1]
-        for spare in {device.workers // left, 2 * device.workers // left, 4 * device.workers // left} - {1}:
-            across = min(spare, most)
-            if whole.order == "resident_a":
-                yield replace(whole, tail_split=(1, across))
-            else:
-                yield from (
-                    replace(whole, tail_split=split) for split in {(spare // across, across), (min(spare, 64), 1)}
-                )
-        if split_k:
-            yield replace(whole, split_k="tail")
-            yield replace(whole, split_k="tail", k_parts=max(2, device.workers // left))
+    if not left:
+        return
+    # Cut the tiles that are left into enough parts to fill one, two or four rounds.
+    for parts in {min(rounds * device.workers // left, MAX_WORKERS) for rounds in (1, 2, 4)} - {1}:
+        across = min(parts, device.tile[1] // device.align[1])
+        splits = {(1, across)} if whole.order == "resident_a" else {(parts // across, across), (min(parts, 64), 1)}
+        yield from (replace(whole, tail_split=split) for split in splits)
+    if split_k:
+        yield replace(whole, split_k="tail")
+        yield replace(whole, split_k="tail", k_parts=max(2, device.workers // left))
 
 
 def choose(shape: Shape, device: Device, split_k: bool = True) -> Schedule:

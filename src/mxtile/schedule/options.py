@@ -46,7 +46,7 @@ class Schedule:
         for name in ("band", "k_parts", "workers"):
             if getattr(self, name) is not None and not is_size(getattr(self, name)):
                 raise ValueError(f"{name} must be a positive integer, got {getattr(self, name)!r}")
-        if self.order not in ORDERS:
+        if not isinstance(self.order, str) or self.order not in ORDERS:
             raise ValueError(f"order must be one of {', '.join(ORDERS)}; got {self.order!r}")
         if self.split_k not in (None, "all", "tail"):
             raise ValueError(f"split_k must be None, 'all' or 'tail', got {self.split_k!r}")

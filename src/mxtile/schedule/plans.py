@@ -32,19 +32,25 @@ class Plan:
         if tiles.item_count(self.tiling) > MAX_ITEMS:
             raise ValueError(f"a plan lists at most {MAX_ITEMS} work items, got {tiles.item_count(self.tiling)}")
 
-    def _dealt(self) -> Iterator[Item]:
+    def _dealt(self) -> Iterator[tuple[int, Item]]:
+        """Each item that is not empty, and its worker."""
         t, shape = self.tiling, self.shape
         heights = shape.groups or (shape.m,) * shape.batch
         firsts = [0, *accumulate(tiles.count(m, t.tile_m) * tiles.count(t.n, t.tile_n) for m in heights)]
         for number in range(tiles.item_count(t)):
             tile, part = tiles.place(t, number, tiles.count(shape.m, t.tile_m))
             batch = bisect_right(firsts, tile) - 1
-            yield Item(batch, *tiles.region(t, heights[batch], tile - firsts[batch], part, tile >= t.tiles - t.cut)[1:])
+            _, *region = tiles.region(t, heights[batch], tile - firsts[batch], part, tile >= t.tiles - t.cut)
+            item = Item(batch, *region)
+            if item.rows and item.columns:
+                yield number % t.workers, item
 
     @cached_property
     def items(self) -> list[list[Item]]:
-        dealt, workers = list(self._dealt()), self.tiling.workers
-        return [[item for item in dealt[w::workers] if item.rows and item.columns] for w in range(workers)]
+        items: list[list[Item]] = [[] for _ in range(self.tiling.workers)]
+        for worker, item in self._dealt():
+            items[worker].append(item)
+        return items
 
     @property
     def utilisation(self) -> float:
@@ -68,7 +74,7 @@ class Plan:
         """Operands read past a shared cache that drops its oldest panels first, plus outputs and partial sums."""
         cached: dict[tuple[int, ...], float] = {}
         moved = held = 0.0
-        for item in self._dealt():
+        for _, item in self._dealt():
             a = (0, item.batch, item.row, item.rows, item.k), item.rows * item.depth * self.device.a_bytes
             b = (1, item.batch, item.column, item.columns, item.k), item.columns * item.depth * self.device.b_bytes
             for panel, size in (a, b):
@@ -99,12 +105,21 @@ def plan(
         raise ValueError(f"m must be a size, or the rows of each group with batch=1; got {m!r} and batch={batch!r}")
     shape = Shape(max(groups, default=0) if isinstance(m, Sequence) else m, n, k, batch, groups)
     chosen = checked(schedule)
-    workers = workers if workers is not None else (chosen and chosen.workers) or (device and device.workers) or None
-    for name, value in (*zip(("m", "n", "k", "batch"), shape), ("workers", workers)):
+    for name, value in zip(("m", "n", "k", "batch"), shape):
         if not is_size(value):
             raise ValueError(f"{name} must be a positive integer under 2^31, got {value!r}")
-    assert workers
-    if workers > MAX_WORKERS or (chosen and chosen.workers not in (None, workers)):
-        raise ValueError(f"workers must be at most {MAX_WORKERS}, and agree with the schedule's; got {workers}")
+    workers = _workers(workers, chosen, device)
     device = device._replace(workers=workers) if device else Device(workers, (256, 256), (2**31, 2**31))
     return Plan(chosen or cost.choose(shape, device), shape, device)
+
+
+def _workers(workers: int | None, schedule: Schedule | None, device: Device | None) -> int:
+    """The caller's, or else the schedule's, or else the device's."""
+    scheduled = schedule.workers if schedule else None
+    if workers is None:
+        workers = scheduled or (device.workers if device else None)
+    if workers is None or not is_size(workers) or workers > MAX_WORKERS:
+        raise ValueError(f"workers must be a positive integer of at most {MAX_WORKERS}, got {workers!r}")
+    if scheduled not in (None, workers):
+        raise ValueError(f"workers must agree with the schedule's {scheduled}, got {workers}")
+    return workers
