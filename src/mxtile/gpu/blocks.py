@@ -1,15 +1,45 @@
-"""The shapes of accumulator that a pairing may use, and what each asks of a multiprocessor."""
+"""The blocks that a kind of product may use: shapes of accumulator that fit a multiprocessor."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 from math import gcd
 from typing import NamedTuple
 
 from mxtile.formats.strips import Encoding
+from mxtile.gpu import machine
+from mxtile.gpu.epilogue import Epilogue
+from mxtile.gpu.layout import Layout
 from mxtile.gpu.machine import Machine
-from mxtile.gpu.records import Block, Pairing
-from mxtile.schedule.options import Device
-from mxtile.schedule.tiles import count
+from mxtile.gpu.operands import Matrices
+from mxtile.gpu.pairing import Pairing, pair
+
+
+@dataclass(frozen=True)
+class Block:
+    """What a program holds at once: `panels` accumulators of `m` inputs by `n` rows of weights."""
+
+    m: int
+    n: int
+    step: int
+    warps: int
+    resident: int  # programs that share a multiprocessor
+    panels: int = 1
+    inputs_left: bool = False  # of the dots. Only that side may come from registers, and only the other be narrow.
+    short_m: int = 0  # tiles with no more rows than this take a smaller accumulator
+
+    def width(self, gated: bool) -> int:
+        """Columns of output in an accumulator."""
+        return self.n // 2 if gated and self.panels == 1 else self.n
+
+    def tile(self, gated: bool) -> tuple[int, int]:
+        """Rows and columns of output in all the accumulators."""
+        return self.m, self.n * self.panels // (2 if gated else 1)
+
+    @property
+    def can_split(self) -> bool:
+        """Adding up parts of K takes the registers of two accumulators."""
+        return self.panels == 1 and self.m * self.n <= 128 * 128
+
 
 # Steps are for 16-bit dots; int8 takes twice as many. Weights are on the left, the wide side.
 _ONE_ACCUMULATOR = (
@@ -34,13 +64,7 @@ _TWO_PANELS = replace(_INPUTS_LEFT, panels=2)
 # Loads that cannot be vectors take a register for each value.
 _BY_VALUE = Block(16, 64, 32, warps=4, resident=2), Block(64, 64, 32, warps=4, resident=2)
 
-PANEL = _TWO_PANELS.n
 _RESERVED = 2 << 10  # shared memory of a program that is not for stages
-_PRODUCTS = {"bf16": 1700, "fp16": 1700, "int8": 3400, "fp8": 3000}  # in a cycle of an H100's multiprocessor
-_DECODE_ROWS = {"direct": 0, "words": 40, "gather": 400}  # decoding costs as much as this many more rows
-_STEP_CYCLES = 120
-_MEMORY, _CACHE = 13, 40  # bytes that reach a multiprocessor in a cycle, when all of them read
-_LATENCY = 1000  # cycles, of memory under load
 
 
 class Kind(NamedTuple):
@@ -54,8 +78,17 @@ class Kind(NamedTuple):
     machine: Machine
 
 
-def _input_bytes(pairing: Pairing) -> int:
-    return pairing.a_terms * (1 if pairing.dot in ("int8", "fp8") else 2)
+def kind_of(a: Encoding, w: Matrices, epilogue: Epilogue, most_a_terms: int = 3) -> Kind:
+    gpu = machine.describe(w.operand.codes.device)
+    pairing = pair(a, w.encoding, w.columns, w.aligned(4), gpu.has_fp8, most_a_terms)
+    tall = pairing.w_scaling != "step" or share_a_scale(w.layout, _TWO_PANELS.n, epilogue, w.rows // 2)
+    return Kind(pairing, w.encoding, w.tidy, tall, epilogue.gated, gpu)
+
+
+def share_a_scale(w: Layout, rows: int, epilogue: Epilogue, half: int) -> bool:
+    """Whether each run of this many rows of gate, of up, or of ungated weights does. Gate has `half` rows."""
+    consecutive = not epilogue.gated or (not epilogue.adjacent and half % rows == 0)
+    return not w.block_rows or (consecutive and w.block_rows % rows == 0)
 
 
 def stages(kind: Kind, block: Block) -> int:
@@ -67,7 +100,7 @@ def stages(kind: Kind, block: Block) -> int:
     if pairing.reading == "words":
         # Each scale and zero point comes as a word and its place in that word.
         row_bytes += 8 * (w.zero_points + (pairing.w_scaling == "before")) * block.step // gcd(w.block, block.step)
-    size = block.m * block.step * _input_bytes(pairing) + block.n * block.panels * row_bytes
+    size = block.m * block.step * pairing.input_bytes + block.n * block.panels * row_bytes
     # Before Hopper, decoded weights pass through shared memory.
     decoded = 2 * block.n * block.step if pairing.reading == "words" and kind.machine.capability < 90 else 0
     return min(5, (kind.machine.shared_bytes // block.resident - _RESERVED - decoded) // size)
@@ -97,36 +130,3 @@ def _fitted(kind: Kind, block: Block) -> Block | None:
             if stages(kind, fitted) >= 3:
                 return fitted
     return None
-
-
-def device(kind: Kind, block: Block, reuse: float = 1, items: int = 2**31) -> Device:
-    """For the cost model, in columns of output.
-
-    `reuse` tiles read the same weights, all but one of them from the cache. `items` share the multiprocessors.
-    """
-    pairing, rows_each, processors = kind.pairing, 2 if kind.gated else 1, kind.machine.processors
-    rows = block.n * block.panels
-    sharing = min(block.resident, count(items, processors))
-    in_flight = (stages(kind, block) - 1) * rows * kind.w.element.size(block.step)
-    of_processor = min(_MEMORY * reuse * max(1, processors / items), _CACHE)
-    bandwidth = min(of_processor / sharing, in_flight * min(reuse, 4) / _LATENCY)
-    dots = sum(i + j < 3 for i in range(pairing.a_terms) for j in range(pairing.w_terms))
-    # A step costs a barrier and its addresses, however little it multiplies. Four warps cannot fill a multiprocessor.
-    overhead = _STEP_CYCLES * _PRODUCTS[pairing.dot] / (block.step * rows)
-    share = 1 / max(sharing, 8 // block.warps)
-    return Device(
-        processors * block.resident,
-        (block.m, rows // rows_each),
-        (block.m, rows // rows_each),
-        a_bytes=_input_bytes(pairing) * bandwidth * sharing / _CACHE,
-        b_bytes=rows_each * kind.w.element.bits / 8,
-        products_per_cycle=share * _PRODUCTS[pairing.dot] / (dots * rows_each),
-        decode_rows=(_DECODE_ROWS[pairing.reading] + overhead) / dots,
-        bytes_per_cycle=bandwidth,
-        item_cycles=2 * _LATENCY + block.m * rows / (16 * share),
-    )
-
-
-def sum_cycles(block: Block, parts: int, rounds: int) -> float:
-    """Of clearing the counters, then for each round of tiles storing a part and reading them all back."""
-    return 3 * _LATENCY + rounds * (parts + 1) * (4 * block.m * block.n / _CACHE + _LATENCY / 2)

@@ -13,10 +13,13 @@ class Machine(NamedTuple):
     shared_bytes: int  # that one program may use
     pass_rows: int = 1  # times as many rows for each program of a pass over memory
 
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= 89
 
-H100 = Machine(90, 132, 227 << 10)
-# Tensors on the CPU go to the interpreter, which runs one program at a time and pays for each.
-_INTERPRETER = H100._replace(processors=3, pass_rows=32)
+
+# Tensors on the CPU go to the interpreter. It poses as a small Hopper, since it pays for each program in turn.
+_INTERPRETER = Machine(90, 3, 227 << 10, pass_rows=32)
 # Fused multiply-adds would round differently from the other back ends, so a kernel has to ask for them.
 OPTIONS = {"enable_fp_fusion": False}
 

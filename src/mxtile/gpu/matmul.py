@@ -7,14 +7,16 @@ import numpy as np
 import torch
 
 from mxtile.formats import Format
-from mxtile.gpu import activations, machine, operands, planning, product, staging
+from mxtile.gpu import blocks, machine, operands, planning, product, staging
 from mxtile.gpu.conversion import quantize
+from mxtile.gpu.epilogue import epilogue_of
+from mxtile.gpu.kernels.records import RUN_WORDS
 from mxtile.gpu.operands import Matrices
-from mxtile.gpu.records import RUN_WORDS, Layout, Operand, Output, number
+from mxtile.gpu.planning import Plan
 from mxtile.problems import Finish, Linear, Matmul, Quantization
 from mxtile.schedule.options import Shape
 from mxtile.tensor import QuantizedTensor
-from mxtile.tensor.dtypes import PLAIN, bits
+from mxtile.tensor.dtypes import bits
 from mxtile.tensor.relayout import reshaped
 
 
@@ -47,57 +49,57 @@ def _in_one_matrix(p: Matmul) -> QuantizedTensor:
     return reshaped(a, (prod(a.shape[:-1]), a.shape[-1])) if mergeable else a
 
 
-def _plain(out: torch.Tensor) -> tuple[Operand, Output]:
-    return Operand(out, 0, out.shape[1], 1), Output(Layout(number(PLAIN[out.dtype])))
+def _allocate(p: Matmul, plan: Plan, n: int, filled: int) -> tuple[torch.Tensor | QuantizedTensor, int]:
+    """What the kernel writes, with zeros after `filled` rows, and the columns that its tiles must keep together.
+
+    The epilogue quantizes blocks that fit its tiles. For others it writes float32, and a second pass does.
+    """
+    how, shape, device = p.finish, (p.rows, n), p.a.device
+    out: torch.Tensor | QuantizedTensor
+    if isinstance(how.out, torch.dtype):
+        out, run = torch.empty(shape, dtype=how.out, device=device) if how.onto is None else how.onto, 1
+    elif (run := operands.row_encoding(how.out, n).block) and plan.holds_runs(run):
+        out = QuantizedTensor.empty(how.out, shape, device)
+    else:
+        out, run = torch.empty(shape, dtype=torch.float32, device=device), 1
+    if filled < p.rows:
+        for part in [out] if isinstance(out, torch.Tensor) else out.tensors():
+            bits(part)[filled:] = 0
+    return out, run
 
 
 def matmul(p: Matmul) -> torch.Tensor | QuantizedTensor:
-    how, device = p.finish, p.a.device
+    how = p.finish
     a, w = operands.matrices(_in_one_matrix(p)), operands.matrices(p.w)
     machine.check_size("the number of rows", p.rows)
     if how.out == torch.int32:
         a, w = a.unscaled(), w.unscaled()
-    epilogue, n, k = activations.epilogue(how.activation, how.onto is not None), how.columns(w.rows), w.columns
-    kind = product.kind_of(operands.row_encoding(p.input_format, k) if p.input_format else a.encoding, w, epilogue)
+    epilogue, n, k = epilogue_of(how.activation, how.onto is not None), how.columns(w.rows), w.columns
+    kind = blocks.kind_of(operands.row_encoding(p.input_format, k) if p.input_format else a.encoding, w, epilogue)
 
     shape, filled = Shape(a.rows, n, k, p.rows // a.rows), p.rows
     if p.ends is not None:
         heights = tuple(stop - start for start, stop in pairwise([0, *p.ends]))
         shape, filled = Shape(max(heights), n, k, 1, heights), sum(heights)
     plan = planning.choose(kind, shape if filled else Shape(1, n, k), p.schedule, not p.keep_order)
-
-    # The epilogue quantizes blocks that fit its tiles. Others need a second pass.
-    format = how.out if isinstance(how.out, Format) else None
-    block = operands.row_encoding(format, n).block if format else 0
-    out: torch.Tensor | QuantizedTensor
-    if format and block and planning.holds_blocks(kind, plan, block):
-        out = operands.empty(format, (p.rows, n), device)
-        described = operands.matrices(out)
-        target, output, parts = described.operand, Output(described.layout), out.tensors()
-    else:
-        dtype = how.out if isinstance(how.out, torch.dtype) else torch.float32
-        out = torch.empty(p.rows, n, dtype=dtype, device=device) if how.onto is None else how.onto
-        (target, output), parts, block = _plain(out), [out], 1
-    if filled < p.rows:
-        for part in parts:
-            bits(part)[filled:] = 0
+    out, run = _allocate(p, plan, n, filled)
 
     if filled:
-        t = planning.tiling(kind, plan.block, plan.schedule, shape, block)
-        inputs = staging.stage(a, p.input_format, kind.pairing, planning.order(kind, plan.block))
-        inputs.staging.run(a.stacked)
-        runs = _runs(p, a)
-        table = None if runs is None else _table(runs, t.tile_m, device)
-        outputs = product.Outputs(target, output, n, epilogue, how.bias)
-        product.multiply(kind, plan.block, t, shape.m, inputs, w, outputs, table)
-    return quantize(out, Quantization(format)) if format and isinstance(out, torch.Tensor) else out
+        t, runs = plan.tiling(shape, run), _runs(p, a)
+        inputs, staging_pass = staging.stage(plan, a, p.input_format)
+        staging_pass.run()
+        rows = product.Rows(shape.m, None if runs is None else _table(runs, t.tile_m, p.a.device))
+        product.multiply(plan, t, rows, inputs, w, product.Results(operands.target(out), n, epilogue, how.bias))
+    if isinstance(how.out, Format) and isinstance(out, torch.Tensor):
+        return quantize(out, Quantization(how.out))
+    return out
 
 
 def linear(w: QuantizedTensor, dtype: torch.dtype, biased: bool, input_format: Format | None) -> Linear:
     w = w.unpack()
 
     def run(x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        rows = operands.wrapped(x.detach().reshape(-1, x.shape[-1]))
+        rows = operands.wrapped(x.reshape(-1, x.shape[-1]))
         out = matmul(Matmul(rows, w, len(rows), Finish(dtype, bias), input_format))
         assert isinstance(out, torch.Tensor)
         return out.view(*x.shape[:-1], -1)

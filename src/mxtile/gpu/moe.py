@@ -12,12 +12,15 @@ import torch
 from triton import next_power_of_2
 
 from mxtile.formats.elements import FP32
-from mxtile.formats.strips import Encoding, round_up
-from mxtile.gpu import activations, machine, operands, planning, product, staging
-from mxtile.gpu.blocks import Kind
+from mxtile.formats.strips import Encoding
+from mxtile.gpu import blocks, machine, operands, planning, staging
+from mxtile.gpu.epilogue import Epilogue, epilogue_of
 from mxtile.gpu.kernels import routes as kernels
-from mxtile.gpu.product import Outputs, Routing
-from mxtile.gpu.records import RUN_WORDS, Output
+from mxtile.gpu.kernels.records import RUN_WORDS
+from mxtile.gpu.layout import Output
+from mxtile.gpu.passes import Pass, make_pass
+from mxtile.gpu.planning import Plan
+from mxtile.gpu.product import Results, Rows, multiply
 from mxtile.problems import ExpertWeights
 from mxtile.schedule.options import Shape
 from mxtile.schedule.tiles import Tiling, count
@@ -31,7 +34,7 @@ class FusedExperts:
     def __init__(self, weights: ExpertWeights, dtype: torch.dtype, routing_dtype: torch.dtype) -> None:
         self._weights, self._dtype = weights, dtype
         self._gate_up, self._down = operands.matrices(weights.gate_up), operands.matrices(weights.down)
-        self._epilogue, (first, second) = activations.epilogue(weights.activation), weights.input_formats
+        self._epilogue, (first, second) = epilogue_of(weights.activation), weights.input_formats
         _, hidden, inter = weights.down.shape
         x = operands.row_encoding(first, hidden) if first else Encoding(FLOATS[dtype])
         h = operands.row_encoding(second, inter) if second else Encoding(FP32)
@@ -39,62 +42,61 @@ class FusedExperts:
         # 16-bit output keeps.
         most_terms = 3 if second or dtype == torch.float32 else 2
         self._kinds = (
-            product.kind_of(x, self._gate_up, self._epilogue),
-            product.kind_of(h, self._down, activations.epilogue(None), most_terms),
+            blocks.kind_of(x, self._gate_up, self._epilogue),
+            blocks.kind_of(h, self._down, Epilogue(), most_terms),
         )
 
-    def _tiling(self, index: int, plan: planning.Plan, slots: int, n: int, k: int, align: int = 1) -> Tiling:
+    def _tiling(self, plan: Plan, slots: int, n: int, k: int, run: int = 1) -> Tiling:
         """With as many tiles as any routing can give."""
-        t = planning.tiling(self._kinds[index], plan.block, plan.schedule, Shape(1, n, k), align)
+        t = plan.tiling(Shape(1, n, k), run)
         return t._replace(tiles=t.tiles * (slots // t.tile_m + min(slots, self._down.stacked)))
 
     def __call__(self, x: torch.Tensor | QuantizedTensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        w, kinds, device = self._weights, self._kinds, ids.device
-        (experts, hidden, inter), slots, top_k = w.down.shape, ids.numel(), ids.shape[1]
+        w, ids = self._weights, ids.contiguous()
+        (experts, hidden, inter), slots, (x_format, h_format) = w.down.shape, ids.numel(), w.input_formats
         machine.check_size("the number of routes", slots)
-        first, second = planning.choose_layer(kinds, experts, hidden, inter, slots, w.schedule)
-        ids, (x_format, h_format) = ids.contiguous(), w.input_formats
-        x, x_format = (x, None) if isinstance(x, QuantizedTensor) else (operands.wrapped(x.detach()), x_format)
-        tokens = staging.stage(operands.matrices(x), x_format, kinds[0].pairing, planning.order(kinds[0], first.block))
-
-        staged = staging.staged_output(h_format, inter, kinds[1].pairing, planning.order(kinds[1], second.block))
-        h = staging.allocate(staged, h_format, (1, slots, inter), device)
-        length = round_up(inter, staged.padding)
-        if unit := _fused_unit(staged, kinds[0], first):
-            t, target, output = self._tiling(0, first, slots, length, hidden, unit), h, staged
-            requantizing = staging.Pass(h, h, 0, 0, length, None)
+        first, second = planning.choose_layer(self._kinds, experts, hidden, inter, slots, w.schedule)
+        if isinstance(x, QuantizedTensor):
+            tokens, staging_pass = staging.stage(first, operands.matrices(x), None)
         else:
-            floats = operands.matrices(operands.wrapped(ids.new_empty((slots, inter), dtype=torch.float32)))
-            t, target, output = self._tiling(0, first, slots, inter, hidden), floats.operand, Output(floats.layout)
-            requantizing = staging.make_pass(floats, h, staged)
+            tokens, staging_pass = staging.stage(first, operands.matrices(operands.wrapped(x)), x_format)
 
-        routes = ids.new_empty(slots, dtype=torch.int32)
-        runs = ids.new_empty((1 + t.tiles // count(t.n, t.tile_n), RUN_WORDS), dtype=torch.int32)
-        sorting = t.tile_m, max(32, next_power_of_2(experts)), 256 if slots <= 256 else 2048
-        programs = experts + tokens.staging.programs()
-        machine.launch(kernels.dispatch, programs, ids, ids, slots, experts, routes, runs, *tokens.staging, *sorting)
+        target, h = staging.allocate(second, h_format, (1, slots, inter), ids.device)
+        if run := _staged_run(first, target.output):
+            t, requantizing = self._tiling(first, slots, h.length, hidden, run), Pass()
+        else:
+            floats = ids.new_empty((slots, inter), dtype=torch.float32)
+            requantizing = make_pass(operands.matrices(operands.wrapped(floats)), target)
+            t, target = self._tiling(first, slots, inter, hidden), operands.target(floats)
 
-        outputs = Outputs(target, output, inter, self._epilogue, w.gate_up_bias)
-        gathering = Routing("gathered", routes, top_k)
-        product.multiply(kinds[0], first.block, t, slots, tokens, self._gate_up, outputs, runs, gathering)
+        routes, runs = _dispatch(ids, experts, t, staging_pass)
+        gathered = Rows(slots, runs, "gathered", routes, ids.shape[1])
+        multiply(first, t, gathered, tokens, self._gate_up, Results(target, inter, self._epilogue, w.gate_up_bias))
         requantizing.run()
 
         y = ids.new_empty((slots, hidden), dtype=self._dtype)
-        described = operands.matrices(operands.wrapped(y))
-        outputs = Outputs(described.operand, Output(described.layout), hidden, activations.epilogue(None), w.down_bias)
-        t, inputs = self._tiling(1, second, slots, hidden, inter), staging.written(h, staged, h_format, requantizing)
-        product.multiply(
-            kinds[1], second.block, t, slots, inputs, self._down, outputs, runs, Routing("scattered", routes)
-        )
+        t, scattered = self._tiling(second, slots, hidden, inter), Rows(slots, runs, "scattered", routes)
+        multiply(second, t, scattered, h, self._down, Results(operands.target(y), hidden, Epilogue(), w.down_bias))
         return _combine(y, ids, weights.contiguous(), experts, by_slot=True)
 
 
-def _fused_unit(staged: Output, kind: Kind, plan: planning.Plan) -> int:
-    """At what multiples the first product's tiles must start for its epilogue to stage them, or 0 if it cannot."""
+def _staged_run(plan: Plan, staged: Output) -> int:
+    """The columns that the first product's tiles must keep together for its epilogue to stage them; 0 if it cannot."""
     block = staged.layout.block if staged.layout.scale else 1
-    group = min(staged.order.group, plan.block.width(kind.gated)) if staged.order else 1
-    fits = block and not staged.own_factors and all(planning.holds_blocks(kind, plan, size) for size in (block, group))
+    group = min(staged.order.group, plan.width) if staged.order else 1
+    fits = block and not staged.own_factors and plan.holds_runs(block) and plan.holds_runs(group)
     return max(block, group) if fits else 0
+
+
+def _dispatch(ids: torch.Tensor, experts: int, t: Tiling, staging_pass: Pass) -> tuple[torch.Tensor, torch.Tensor]:
+    """The routes in order of expert, and the table of runs. The pass shares their launch."""
+    slots = ids.numel()
+    routes = ids.new_empty(slots, dtype=torch.int32)
+    runs = ids.new_empty((1 + t.tiles // count(t.n, t.tile_n), RUN_WORDS), dtype=torch.int32)
+    bins, chunk = max(32, next_power_of_2(experts)), 256 if slots <= 256 else 2048
+    arguments = ids, slots, experts, routes, runs, *staging_pass.arguments, t.tile_m, bins, chunk
+    machine.launch(kernels.dispatch, experts + staging_pass.programs, ids, *arguments)
+    return routes, runs
 
 
 def _combine(

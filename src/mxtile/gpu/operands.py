@@ -1,4 +1,4 @@
-"""Tensors as kernels take them."""
+"""Tensors as kernels read and write them."""
 
 from functools import cache
 from math import prod
@@ -10,12 +10,12 @@ from mxtile.formats import Format
 from mxtile.formats.elements import Element, Integer, Plain
 from mxtile.formats.strips import Encoding
 from mxtile.gpu.kernels.elements import TABLE_SHIFT
+from mxtile.gpu.kernels.records import Operand
+from mxtile.gpu.layout import Layout, Output, number
 from mxtile.gpu.machine import check_size
-from mxtile.gpu.records import Layout, Operand, number
 from mxtile.reference import codes
 from mxtile.tensor import QuantizedTensor
-from mxtile.tensor.dtypes import FLOAT_FORMATS, dtype_of
-from mxtile.tensor.parts import scales_shape
+from mxtile.tensor.dtypes import FLOAT_FORMATS, PLAIN, dtype_of
 from mxtile.tensor.relayout import transposable
 
 
@@ -36,6 +36,11 @@ class Matrices(NamedTuple):
         contiguous = x.column_stride == 1 and not self.layout.nibbles_down
         return contiguous and self.columns * bits % (8 * size) == 0 and all(offset % size == 0 for offset in offsets)
 
+    @property
+    def tidy(self) -> bool:
+        """Whether rows can be loaded in whole vectors, with no mask inside one."""
+        return self.aligned(16) and self.columns % 16 == 0
+
     def unscaled(self) -> "Matrices":
         operand = self.operand._replace(scales=None, factors=None)
         return self._replace(operand=operand, encoding=self.encoding._replace(scale=None, global_scale=False))
@@ -45,6 +50,13 @@ class Matrices(NamedTuple):
         return self._replace(
             operand=self.operand._replace(codes=self.operand.codes.view(dtype_of(self.encoding.element)))
         )
+
+
+class Target(NamedTuple):
+    """Where a kernel's values go, and what is done with them on the way."""
+
+    operand: Operand
+    output: Output
 
 
 @cache
@@ -67,13 +79,17 @@ def _stacked(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.ndim == 3 else tensor.reshape(prod(tensor.shape[:-2]), *tensor.shape[-2:])
 
 
-def strides(tensor: torch.Tensor) -> tuple[int, int, int]:
+def _strides(tensor: torch.Tensor) -> tuple[int, int, int]:
     """Of a stack. The stride of a lone matrix varies with its size, and would have kernels compiled again."""
     return tensor.stride(0) if len(tensor) > 1 else 0, tensor.stride(1), tensor.stride(2)
 
 
+def of_stack(codes: torch.Tensor) -> Operand:
+    return Operand(codes, *_strides(codes))
+
+
 def with_scales(x: Operand, scales: torch.Tensor) -> Operand:
-    between, down, across = strides(scales)
+    between, down, across = _strides(scales)
     return x._replace(scales=scales, scale_matrix_stride=between, scale_row_stride=down, scale_column_stride=across)
 
 
@@ -90,13 +106,12 @@ def with_shifts(x: Operand) -> Operand:
 
 
 def matrices(q: QuantizedTensor) -> Matrices:
-    """Of a tensor with at least two axes. Nothing is copied unless its leading axes cannot be merged."""
+    """Of a tensor with at least two axes. Its codes are not copied unless its leading axes cannot be merged."""
     q = transposable(q.unpack()) if q.transposed else q.unpack()
     format, (rows, columns), count = q.format, q.shape[-2:], prod(q.shape[:-2])
     check_size("the number of rows", count * rows)
     check_size("the length of a row", columns)
-    stack = _stacked(raw(q.codes, format.element))
-    operand = Operand(stack, *strides(stack), table=table(format.element, q.device))
+    operand = of_stack(_stacked(raw(q.codes, format.element)))._replace(table=table(format.element, q.device))
     layout = Layout(number(format.element))
     if format.scale:
         scales, zeros = _stacked(raw(q.scales, format.scale)), q.zero_points
@@ -114,14 +129,15 @@ def matrices(q: QuantizedTensor) -> Matrices:
 
 
 def wrapped(x: torch.Tensor) -> QuantizedTensor:
-    return QuantizedTensor(FLOAT_FORMATS[x.dtype], x.shape, x)
+    return QuantizedTensor(FLOAT_FORMATS[x.dtype], x.shape, x.detach())
 
 
-def empty(format: Format, shape: tuple[int, ...], device: torch.device) -> QuantizedTensor:
-    assert format.scale
-    codes = torch.empty(*shape[:-1], format.element.size(shape[-1]), dtype=dtype_of(format.element), device=device)
-    scales = torch.empty(scales_shape(format, shape), dtype=dtype_of(format.scale), device=device)
-    return QuantizedTensor(format, shape, codes, scales)
+def target(out: torch.Tensor | QuantizedTensor, rule: str = "floor", rounding: str = "nearest") -> Target:
+    """Of a contiguous tensor. `rule` and `rounding` are for a quantized one."""
+    if isinstance(out, torch.Tensor):
+        return Target(of_stack(_stacked(out)), Output(Layout(number(PLAIN[out.dtype]))))
+    described = matrices(out)
+    return Target(described.operand, Output(described.layout, rule, rounding))
 
 
 def row_encoding(format: Format, k: int) -> Encoding:

@@ -1,14 +1,39 @@
 """Which tensor-core arithmetic multiplies two encodings, without rounding either."""
 
 import math
+from dataclasses import dataclass
 from functools import cache
 
 from mxtile.formats.elements import BF16, E4M3, E5M2, E8M0, FP16, FP32, Element, Integer, Minifloat, Plain
 from mxtile.formats.strips import Encoding
-from mxtile.gpu.records import Pairing
 
 _PLAIN_BITS: dict[Element, int] = {BF16: 8, FP16: 11, FP32: 24}
-SHORTEST_STEP = 32  # of byte dots
+_SHORTEST_STEP = 32  # of byte dots
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """How two operands meet on the tensor cores.
+
+    An operand's scales are multiplied in "before" the dot, after each "step" along K, or at the "end".
+    """
+
+    dot: str  # "int8", "fp8", "fp16" or "bf16"
+    reading: str  # of the weights: "direct" to the tensor cores, decoded from "words", or value by value ("gather")
+    a_scaling: str
+    w_scaling: str
+    a_terms: int = 1  # bfloat16 numbers that add up to a value
+    w_terms: int = 1
+    step_divides: int = 0  # steps must divide this, unless it is 0
+    integer_totals: bool = False
+    promoted: bool = False  # each step is summed from zero, then added to the totals
+    early_exponents: bool = False  # the exponents of the inputs' scales go in before the dot all the same
+    guarded: bool = False  # an infinity may meet a low term that is zero
+
+    @property
+    def input_bytes(self) -> int:
+        """Of one staged value."""
+        return self.a_terms * (1 if self.dot in ("int8", "fp8") else 2)
 
 
 @cache
@@ -31,7 +56,7 @@ def _scaling(e: Encoding, fold: bool) -> str:
     """Scales go in before the dot if that is exact and `fold` allows it, or if their blocks cut through steps."""
     if not e.scale or not e.block:
         return "end"
-    return "before" if e.block % SHORTEST_STEP or (fold and _terms(e, True) == 1) else "step"
+    return "before" if e.block % _SHORTEST_STEP or (fold and _terms(e, True) == 1) else "step"
 
 
 def _suits_bytes(e: Encoding) -> bool:
@@ -49,6 +74,15 @@ def _arithmetic(a: Encoding, w: Encoding, has_fp8: bool) -> str:
     return "fp16" if a.element == w.element == FP16 else "bf16"
 
 
+def _reading(w: Encoding, dot: str, terms: int, in_words: bool) -> str:
+    if dot in ("fp8", "fp16") or w.element == BF16 or (dot == "int8" and w.element.bits == 8):
+        return "direct"
+    one_scale_for_a_word = w.block * w.element.bits % 32 == 0
+    if in_words and one_scale_for_a_word and terms == 1 and isinstance(w.element, Integer | Minifloat):
+        return "words"
+    return "gather"
+
+
 def _may_be_infinite(element: Element) -> bool:
     return isinstance(element, Plain) or math.inf in element.values
 
@@ -62,15 +96,7 @@ def pair(a: Encoding, w: Encoding, k: int, in_words: bool, has_fp8: bool, most_a
         _terms(e, scaling == "before") if dot == "bf16" else 1 for e, scaling in ((a, a_scaling), (w, w_scaling))
     )
     stepped = [e.block for e, scaling in ((a, a_scaling), (w, w_scaling)) if scaling == "step"]
-
-    if dot in ("fp8", "fp16") or w.element == BF16 or (dot == "int8" and w.element.bits == 8):
-        reading = "direct"
-    elif (
-        in_words and w_terms == 1 and isinstance(w.element, Integer | Minifloat) and w.block * w.element.bits % 32 == 0
-    ):
-        reading = "words"
-    else:
-        reading = "gather"
+    reading = _reading(w, dot, w_terms, in_words)
 
     integers = all(isinstance(e.element, Integer) for e in (a, w)) and a_scaling == w_scaling == "end"
     integer_totals = integers and k * a.integer_bound * w.integer_bound < 2**31

@@ -3,54 +3,50 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
+from itertools import product
 from math import lcm
 from typing import NamedTuple
 
-import numpy as np
-
-from mxtile.formats.strips import round_up
-from mxtile.gpu import blocks
-from mxtile.gpu.blocks import Kind
-from mxtile.gpu.records import Block, Order
-from mxtile.schedule import cost
-from mxtile.schedule.options import Schedule, Shape
+from mxtile.gpu import blocks, cost
+from mxtile.gpu.blocks import Block, Kind
+from mxtile.gpu.layout import Order
+from mxtile.schedule.options import Device, Schedule, Shape
 from mxtile.schedule.resolve import resolve
-from mxtile.schedule.tiles import Tiling, count, item_count
+from mxtile.schedule.tiles import Tiling, count
 
-ALIGN_N = 16  # tiles start on whole vectors of output
+_ALIGN_N = 16  # tiles start on whole vectors of output
 _WHOLE = Schedule(order="swizzle", band=8)  # a round of tiles covers a patch that is about square
 _PARTS = 2, 3, 4, 6, 8, 12, 16, 32  # of K. One program adds them all, so more are seldom better.
 
 
 class Plan(NamedTuple):
+    kind: Kind
     block: Block
     schedule: Schedule
-    cycles: float
 
+    @property
+    def order(self) -> Order | None:
+        """In which the inputs must be staged."""
+        if self.kind.pairing.reading != "words":
+            return None
+        lanes = 4 if self.kind.pairing.dot == "int8" else 2
+        return Order(min(self.block.step, 128), 32 // self.kind.w.element.bits // lanes, lanes)
 
-def order(kind: Kind, block: Block) -> Order | None:
-    if kind.pairing.reading != "words":
-        return None
-    lanes = 4 if kind.pairing.dot == "int8" else 2
-    return Order(min(block.step, 128), 32 // kind.w.element.bits // lanes, lanes)
+    @property
+    def width(self) -> int:
+        return self.block.width(self.kind.gated)
 
+    def holds_runs(self, columns: int) -> bool:
+        """Whether every accumulator can cover whole runs of this many columns."""
+        given = [pair[1] for pair in (self.schedule.tile, self.schedule.edge_n) if pair]
+        return all(width % columns == 0 for width in (self.width, *given))
 
-def tiling(kind: Kind, block: Block, schedule: Schedule, shape: Shape, align_n: int = ALIGN_N) -> Tiling:
-    device = blocks.device(kind, block)
-    align = 1, lcm(align_n, ALIGN_N), max(block.step, 128)
-    return resolve(replace(schedule, tile=schedule.tile or device.tile), shape, device._replace(align=align))
-
-
-def holds_blocks(kind: Kind, plan: Plan, size: int) -> bool:
-    """Whether every accumulator of a plan covers whole runs of this many columns."""
-    schedule = plan.schedule
-    widths = [plan.block.width(kind.gated), *(pair[1] for pair in (schedule.tile, schedule.edge_n) if pair)]
-    return all(width % size == 0 for width in widths)
-
-
-def _can_split(block: Block) -> bool:
-    """Adding up parts takes the registers of two accumulators."""
-    return block.panels == 1 and block.m * block.n <= 128 * 128
+    def tiling(self, shape: Shape, run: int = 1) -> Tiling:
+        """Whose tiles start at multiples of `run` columns."""
+        kind, block, schedule = self
+        tile, align = block.tile(kind.gated), (1, lcm(run, _ALIGN_N), max(block.step, 128))
+        device = Device(kind.machine.processors * block.resident, tile, tile, align)
+        return resolve(replace(schedule, tile=schedule.tile or tile), shape, device)
 
 
 def _schedules(given: Schedule | None, may_split: bool) -> Iterator[Schedule]:
@@ -65,51 +61,38 @@ def _schedules(given: Schedule | None, may_split: bool) -> Iterator[Schedule]:
         yield given
 
 
-def _plans(kind: Kind, block: Block, shape: Shape, given: Schedule | None, may_split: bool) -> Iterator[Plan]:
-    """A tile takes as long with few rows as with all that its accumulator holds."""
-    tile_m = given.tile[0] if given and given.tile else block.m
-    heights = np.array(shape.groups or [shape.m])
-    down, rest = -int((-heights // tile_m).sum()), heights % tile_m
-    short = np.count_nonzero((rest > 0) & (rest <= block.short_m))
-    rows, reuse = block.m - (block.m - block.short_m) * short / down, down / np.count_nonzero(heights)
-    # Groups are dealt like one matrix with as many tiles, which is quicker to resolve.
-    alike = Shape(down * tile_m, shape.n, shape.k) if shape.groups else shape
-    for schedule in _schedules(given, may_split and _can_split(block)):
-        t = tiling(kind, block, schedule, alike)
-        device, whole = blocks.device(kind, block, reuse, item_count(t)), t.tiles - t.cut
-        cycles = sum(
-            count(items, t.workers) * cost.item_cycles(device, rows, device.tile[1], round_up(k, block.step))
-            for items, k in ((whole, t.k), (item_count(t) - whole, t.part_k or t.k))
-        )
-        if t.parts_k > 1:
-            cycles += blocks.sum_cycles(block, t.parts_k, count(t.cut, t.workers))
-        yield Plan(block, schedule, cycles)
-
-
-def plans(kind: Kind, shape: Shape, schedule: Schedule | None, may_split: bool) -> list[Plan]:
-    """Those that suit the caller's schedule, if there is one. Fastest first."""
-    found: list[Plan] = []
-    refusal = None
+def _blocks(kind: Kind, shape: Shape, given: Schedule | None) -> Iterator[Block]:
     for block in blocks.candidates(kind):
-        if schedule and schedule.split_k and not _can_split(block):
-            continue
-        if block.m >= 4 * max(shape.m, 8) and not (schedule and schedule.tile):
-            continue
-        # Only groups have enough short tiles to repay compiling the kernel's body twice.
-        block = block if shape.groups else replace(block, short_m=0)
-        try:
-            found += _plans(kind, block, shape, schedule, may_split)
-        except ValueError as error:
-            refusal = error
-    if not found:
-        assert refusal
-        raise refusal
-    return sorted(found, key=lambda plan: plan.cycles)
+        cannot_split = given and given.split_k and not block.can_split
+        too_tall = block.m >= 4 * max(shape.m, 8) and not (given and given.tile)
+        if not (cannot_split or too_tall):
+            # Only groups have enough short tiles to repay compiling the kernel's body twice.
+            yield block if shape.groups else replace(block, short_m=0)
+
+
+def _priced(kind: Kind, shape: Shape, given: Schedule | None, may_split: bool) -> dict[Plan, float]:
+    """The cycles of each plan that suits the caller's schedule, if there is one."""
+    cycles, refusals = {}, []
+    for block in _blocks(kind, shape, given):
+        tile_m = given.tile[0] if given and given.tile else block.m
+        rows = cost.tile_rows(block, tile_m, shape)
+        # Groups are dealt like one matrix with as many tiles, which is quicker to resolve.
+        alike = Shape(rows.number * tile_m, shape.n, shape.k) if shape.groups else shape
+        for schedule in _schedules(given, may_split and block.can_split):
+            plan = Plan(kind, block, schedule)
+            try:
+                cycles[plan] = cost.cycles(kind, block, plan.tiling(alike), rows)
+            except ValueError as error:
+                refusals.append(error)
+    if not cycles:
+        raise refusals[-1]  # the largest block's
+    return cycles
 
 
 @lru_cache(4096)
 def choose(kind: Kind, shape: Shape, schedule: Schedule | None, may_split: bool) -> Plan:
-    return plans(kind, shape, schedule, may_split)[0]
+    cycles = _priced(kind, shape, schedule, may_split)
+    return min(cycles, key=cycles.__getitem__)
 
 
 def _in_outputs(schedule: Schedule, kind: Kind) -> Schedule:
@@ -118,21 +101,23 @@ def _in_outputs(schedule: Schedule, kind: Kind) -> Schedule:
     return replace(schedule, tile=(tile[0], count(tile[1], 2))) if tile and kind.gated else schedule
 
 
+def _typical_groups(experts: int, routes: int) -> tuple[int, ...]:
+    """The rows of the experts that routes drawn at random would reach, spread over two deviations each way."""
+    busy = max(1, round(experts * (1 - (1 - 1 / experts) ** routes)))
+    mean, spread = routes / busy, (routes / experts * (1 - 1 / experts)) ** 0.5
+    return tuple(max(1, round(mean + spread * (4 * (i + 0.5) / busy - 2))) for i in range(busy))
+
+
 @lru_cache(4096)
 def choose_layer(
     kinds: tuple[Kind, Kind], experts: int, hidden: int, inter: int, routes: int, schedule: Schedule | None
 ) -> tuple[Plan, Plan]:
-    """For a MoE layer's two products, which share their rows of tiles.
-
-    Only the GPU knows how many rows each expert has, so this assumes routes drawn at random.
-    """
-    busy = max(1, round(experts * (1 - (1 - 1 / experts) ** routes)))
-    mean, spread = routes / busy, (routes / experts * (1 - 1 / experts)) ** 0.5
-    groups = tuple(max(1, round(mean + spread * (4 * (i + 0.5) / busy - 2))) for i in range(busy))
+    """For a MoE layer's two products, which share their rows of tiles. Only the GPU knows the real groups."""
+    groups = _typical_groups(experts, routes)
     firsts, seconds = (
-        plans(kind, Shape(max(groups), n, k, 1, groups), _in_outputs(schedule or _WHOLE, kind), False)
+        _priced(kind, Shape(max(groups), n, k, 1, groups), _in_outputs(schedule or _WHOLE, kind), False)
         for kind, n, k in zip(kinds, (inter, hidden), (hidden, inter))
     )
     given = schedule is not None and schedule.tile is not None
-    pairs = [(first, second) for first in firsts for second in seconds if given or first.block.m == second.block.m]
-    return min(pairs, key=lambda pair: pair[0].cycles + pair[1].cycles)
+    pairs = [(first, second) for first, second in product(firsts, seconds) if given or first.block.m == second.block.m]
+    return min(pairs, key=lambda pair: firsts[pair[0]] + seconds[pair[1]])

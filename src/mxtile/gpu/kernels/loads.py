@@ -4,7 +4,7 @@ import triton.language as tl
 
 from mxtile.gpu.kernels.elements import decode
 from mxtile.gpu.kernels.numerics import bits_of, float_of, inline
-from mxtile.gpu.records import Operand
+from mxtile.gpu.kernels.records import Operand
 
 
 @inline

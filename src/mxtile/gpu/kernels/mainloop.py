@@ -5,9 +5,9 @@ import triton.language as tl
 from mxtile.gpu.kernels.elements import split
 from mxtile.gpu.kernels.loads import code_pointers, scale_offsets, scales_at, values_at
 from mxtile.gpu.kernels.numerics import dot, fma_now, inline, narrow, wait_for_dots
+from mxtile.gpu.kernels.records import Boxes, Operand, Panel
 from mxtile.gpu.kernels.tiles import count
 from mxtile.gpu.kernels.words import decoded
-from mxtile.gpu.records import Boxes, Operand, Panel
 
 
 @inline

@@ -7,9 +7,9 @@ from mxtile.gpu.kernels.finish import evaluate, scaled, source_columns
 from mxtile.gpu.kernels.loads import code_pointers, factors_at, scale_offsets, scales_at
 from mxtile.gpu.kernels.mainloop import accumulate
 from mxtile.gpu.kernels.numerics import inline, widen
+from mxtile.gpu.kernels.records import RUN_WORDS, Boxes, Job, Operand, Panel, Place, Run, Tile
 from mxtile.gpu.kernels.stores import store
 from mxtile.gpu.kernels.tiles import count, place, region
-from mxtile.gpu.records import RUN_WORDS, Boxes, Job, Operand, Panel, Place, Run, Tile
 from mxtile.schedule.tiles import Tiling
 
 ENTRY = tl.constexpr(RUN_WORDS)
@@ -72,7 +72,7 @@ def _write(first: tl.tensor, second: tl.tensor, job: Job, tile: Tile, P: tl.cons
     if P.routing == "scattered":
         rows = tl.load(job.routes + rows, present, 0)
     # Said in a way that shows the compiler how the end is aligned.
-    end = tl.minimum(count(tile.column + tile.columns, P.tiling.align_n) * P.tiling.align_n, job.out_length)
+    end = tl.minimum(count(tile.column + tile.columns, P.grid.align_n) * P.grid.align_n, job.out_length)
     at = Place(tile.row * 0, rows, present, tile.column + SHIFT, end, job.out_length)
     if P.epilogue.accumulates:
         pointers = code_pointers(job.out, at.matrix, rows[:, None], columns[None, :])
@@ -115,7 +115,7 @@ def _hand_in(sums: tl.tensor, job: Job, tile: Tile, parts: tl.tensor, P: tl.cons
 
 
 @inline
-def _gathered(sums: tl.tensor, job: Job, tile: Tile, parts: tl.tensor, P: tl.constexpr) -> tl.tensor:
+def _sum_of_parts(sums: tl.tensor, job: Job, tile: Tile, parts: tl.tensor, P: tl.constexpr) -> tl.tensor:
     """In ascending K. The loads pass this multiprocessor's own cache, which does not see what others write."""
     total = tl.full(sums.shape, 0, sums.dtype)
     for part in range(parts):
@@ -139,7 +139,7 @@ def _run_tile(job: Job, boxes: Boxes, tile: Tile, parts: tl.tensor, P: tl.conste
         if tile.slot >= 0:
             last = _hand_in(total, job, tile, parts, P)
             if last:
-                total = _gathered(total, job, tile, parts, P)
+                total = _sum_of_parts(total, job, tile, parts, P)
         if last:
             _finish((total,), job, tile, left, right, P)
     else:
@@ -158,7 +158,7 @@ def _locate(item: tl.tensor, t: Tiling, job: Job, m: tl.tensor, first_cut: tl.te
         run = Run(first, rows, a_matrix, a_row, tl.load(entry + 4), tl.load(entry + 5), tl.load(entry + 6))
     is_cut = P.cuts and number >= t.tiles - t.cut
     _, row, rows, column, columns, k, depth = region(t, run.rows, number - run.first * across, part, is_cut)
-    aligned = (zero + column) // P.tiling.align_n * P.tiling.align_n
+    aligned = (zero + column) // P.grid.align_n * P.grid.align_n
     return Tile(run, row, rows, aligned, columns, zero + k, depth, number - first_cut, part)
 
 
@@ -180,7 +180,7 @@ def product(
     P: tl.constexpr,
 ) -> None:
     """Items `start` to `stop` of a tiling. With routing, only the table of runs knows how many there are."""
-    T: tl.constexpr = P.tiling
+    T: tl.constexpr = P.grid
     if P.routing != "":
         tiles = tl.load(job.runs) * count(job.out_length, T.tile_n)
         stop = tiles

@@ -5,9 +5,9 @@ import triton.language as tl
 
 from mxtile.gpu.kernels.numerics import inline, narrow, widen
 from mxtile.gpu.kernels.product import ENTRY
+from mxtile.gpu.kernels.records import Operand
 from mxtile.gpu.kernels.rows import convert_tile
 from mxtile.gpu.kernels.tiles import count
-from mxtile.gpu.records import Operand
 
 
 @inline
@@ -36,6 +36,7 @@ def _sort(
         tl.store(runs, first + count(rows, TILE_M))
 
     if rows > 0:
+        # A `Run`: the expert's rows start at `row` in both the inputs and the output, and it names weights and bias.
         field = tl.arange(0, ENTRY)
         entry = tl.where(field == 0, first, tl.where(field == 1, rows, tl.where(field == 2, 0, row)))
         for tile in range(count(rows, TILE_M)):

@@ -5,9 +5,9 @@ import triton.language as tl
 
 from mxtile.gpu.kernels.loads import factors_at, values_at
 from mxtile.gpu.kernels.numerics import float_of, inline
+from mxtile.gpu.kernels.records import Operand, Place
 from mxtile.gpu.kernels.scales import INFINITE, magnitudes, over
 from mxtile.gpu.kernels.stores import store
-from mxtile.gpu.records import Operand, Place
 
 
 @inline

@@ -5,9 +5,9 @@ import triton.language as tl
 from mxtile.gpu.kernels.elements import decode, encode, rounded_to, split
 from mxtile.gpu.kernels.loads import code_pointers, scale_offsets, scale_values
 from mxtile.gpu.kernels.numerics import inline, narrow
+from mxtile.gpu.kernels.records import Operand, Place
 from mxtile.gpu.kernels.scales import choose, inverse, magnitudes
 from mxtile.gpu.kernels.words import position, reordered
-from mxtile.gpu.records import Operand, Place
 
 
 @inline

@@ -21,4 +21,4 @@ def _compiled() -> dict[str, Any]:
 
 
 _SCOPE = _compiled()
-count, item_count, place, region = (_SCOPE[name] for name in ("count", "item_count", "place", "region"))
+count, place, region = (_SCOPE[name] for name in ("count", "place", "region"))

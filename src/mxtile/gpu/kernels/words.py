@@ -1,4 +1,4 @@
-"""Decoding weights in registers, a 32-bit word of the checkpoint's own layout at a time (see `records.Order`)."""
+"""Decoding weights in registers, a 32-bit word of the checkpoint's own layout at a time (see `layout.Order`)."""
 
 import math
 
@@ -7,7 +7,7 @@ import triton.language as tl
 
 from mxtile.gpu.kernels.loads import code_pointers, scale_offsets, scales_at, zeros_at
 from mxtile.gpu.kernels.numerics import bits_of, fma_pairs, inline
-from mxtile.gpu.records import Operand
+from mxtile.gpu.kernels.records import Operand
 
 _BOTH = tl.constexpr(0x00010001)  # times 16 bits, puts them in both halves of a word
 _ONES, _NO_SUM = tl.constexpr(0x3F803F80), tl.constexpr(0x80008000)  # pairs of 1 and of -0

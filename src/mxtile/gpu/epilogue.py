@@ -1,10 +1,27 @@
-"""An activation as an expression that a kernel can evaluate, found by applying it to symbols."""
+"""A product's epilogue. Its activation is an expression that a kernel can evaluate, found by applying it to symbols."""
 
 from dataclasses import dataclass
 from functools import cache
 
 from mxtile.epilogue import Activation
-from mxtile.gpu.records import Epilogue, Term
+
+
+@dataclass(frozen=True)
+class Term:
+    """An expression in an activation's inputs."""
+
+    operation: str
+    left: "Term | None" = None
+    right: "Term | None" = None
+    constant: float = 0.0
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    activation: Term | None = None
+    gated: bool = False
+    adjacent: bool = False  # gate and up alternate, instead of filling a half each
+    accumulates: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,7 +58,7 @@ class _Math:
 
 
 @cache
-def epilogue(activation: Activation | None, accumulates: bool = False) -> Epilogue:
+def epilogue_of(activation: Activation | None, accumulates: bool = False) -> Epilogue:
     if activation is None:
         return Epilogue(accumulates=accumulates)
     parts = [_Symbol(Term(name)) for name in ("first", "second")[: 1 + activation.gated]]
