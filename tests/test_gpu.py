@@ -188,6 +188,13 @@ def test_the_epilogue_alone():
         assert_near(mxtile.dequant_swiglu(*arguments, activation), want, 1e-5)
 
 
+def test_negated_views_keep_their_sign():
+    x, scales, w = torch.randn(3, 64), torch.rand(64), quantized(torch.randn(16, 64), "mxfp4")
+    assert torch.equal(mxtile.linear(torch.complex(x, -x).conj().imag, w), mxtile.linear(x, w))
+    views = (torch._neg_view(-t) for t in (x, scales[:3], scales, scales))
+    assert torch.equal(mxtile.dequant_swiglu(*views), mxtile.dequant_swiglu(x, scales[:3], scales, scales))
+
+
 @pytest.mark.parametrize("workers", [1, 3, 7, 82, 128, 170] if ALL else [7])
 def test_stream_k_over_groups_with_any_number_of_workers(workers):
     counts, k = [1, 0, 17, 130], 2880 if ALL else 704

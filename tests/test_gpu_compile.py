@@ -75,9 +75,10 @@ def test_forcing_triton_on_the_cpu_needs_the_interpreter(monkeypatch):
 
 def test_sizes_that_kernels_cannot_number_are_refused(monkeypatch):
     monkeypatch.setenv("MXTILE_BACKEND", "triton")
-    long = torch.ones(1, 1).expand(1, 2**31 - 1)
-    with pytest.raises(ValueError, match="the length of a row must be at most"):
-        mxtile.matmul(long, long.T, schedule="data_parallel")
+    for k in (2**31 - 1, 2**30):  # float32 takes three terms
+        long = torch.ones(1, 1).expand(1, k)
+        with pytest.raises(ValueError, match=r"the length of a row.* must be at most"):
+            mxtile.matmul(long, long.T, schedule="data_parallel")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="tests/on_gpu.sh runs the real ones")

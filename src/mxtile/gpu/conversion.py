@@ -63,8 +63,9 @@ def finish(
     assert isinstance(how.out, torch.dtype)
     machine.check_size("the length of a row", sums.shape[1])
     m, n, epilogue = len(sums), how.columns(sums.shape[1]), epilogue_of(how.activation)
-    out, sums = sums.new_empty((m, n), dtype=how.out), sums if sums.stride(1) == 1 else sums.contiguous()
-    vectors = [t if t is None else t.contiguous() for t in (row_scales, column_scales, how.bias)]
+    sums = (sums if sums.stride(1) == 1 else sums.contiguous()).resolve_neg()
+    out = sums.new_empty((m, n), dtype=how.out)
+    vectors = [t if t is None else t.resolve_neg().contiguous() for t in (row_scales, column_scales, how.bias)]
     rows, columns = _TILE[0] * machine.pass_rows(sums.device, m), _TILE[1]
     programs = count(m, rows) * count(n, columns)
     machine.launch(finish_rows, programs, out, sums, sums.stride(0), *vectors, out, m, n, epilogue, rows, columns)

@@ -129,7 +129,7 @@ def matrices(q: QuantizedTensor) -> Matrices:
 
 
 def wrapped(x: torch.Tensor) -> QuantizedTensor:
-    return QuantizedTensor(FLOAT_FORMATS[x.dtype], x.shape, x.detach())
+    return QuantizedTensor(FLOAT_FORMATS[x.dtype], x.shape, x.detach().resolve_neg())
 
 
 def target(out: torch.Tensor | QuantizedTensor, rule: str = "floor", rounding: str = "nearest") -> Target:

@@ -9,7 +9,7 @@ import torch
 from mxtile.formats import Format
 from mxtile.formats.elements import FP32, INT8
 from mxtile.formats.strips import round_up
-from mxtile.gpu import operands
+from mxtile.gpu import machine, operands
 from mxtile.gpu.kernels.records import Operand
 from mxtile.gpu.layout import Layout, Order, Output, number
 from mxtile.gpu.operands import Matrices, Target
@@ -57,6 +57,7 @@ def allocate(
     matrices, rows, k = shape
     output = _output(format, k, plan.kind.pairing, plan.order)
     length = round_up(k, output.padding)
+    machine.check_size("the length of a row, once split into bfloat16 terms,", output.terms * length)
     values = torch.empty(matrices, rows, output.terms * length, dtype=_DTYPES[output.staged], device=device)
     written = operands.of_stack(values)
     if format and format.scale:
