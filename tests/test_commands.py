@@ -61,9 +61,13 @@ def test_the_sweep_covers_every_operator_and_interface(command, monkeypatch):
     monkeypatch.setattr(sweep, "TOKENS", (1, 5))
     monkeypatch.setattr(sweep, "_compiled", lambda f: sweep.torch.compile(f, fullgraph=True, backend="eager"))
     code, out, _ = command("bench", "sweep", "--format", "mxfp4", "--rounds", 1, "--json")
-    rows = {row["case"].split(",")[0] for row in json.loads(out)["results"] if row["of_limit"]}
-    assert code == 0 and rows >= {"moe transformers", "linear module", "matmul torch.compile", "pack"}
-    assert len(rows) == 15
+    ours = {row["case"]: row for row in json.loads(out)["results"] if row["contender"] == "mxtile"}
+    rows = [case.split(",")[0] for case, row in ours.items() if row["of_limit"]]
+    assert code == 0 and {*rows} >= {"moe transformers", "linear transformers", "matmul torch.compile", "pack"}
+    assert len({*rows}) == 17 and rows.count("load transformers") == 2
+    first = {case.rpartition(",")[0]: row["ms"] for case, row in ours.items() if case.startswith("first call")}
+    for interface in ("module", "transformers"):
+        assert first[f"first call {interface}, mxfp4 cold"] > first[f"first call {interface}, mxfp4 cached"] > 0
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,17 @@
 """Timing that survives a noisy machine. Cores can halve their speed for seconds, so contenders take turns."""
 
+import json
+import os
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 from statistics import median
+from typing import Any
+
+import torch
 
 from mxtile.bench import limits
 
@@ -26,6 +33,15 @@ def timer(step: Callable[[int], object], seconds: float = 0.08) -> Timer:
         return median(times)
 
     return one_round
+
+
+def in_new_process(module: str, *arguments: str, **variables: str) -> Any:
+    """The JSON that a module prints when it is run, on as many threads as this process has."""
+    environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())} | variables
+    done = subprocess.run([sys.executable, "-m", module, *arguments], capture_output=True, text=True, env=environment)
+    if done.returncode:
+        raise OSError(f"{module} failed with status {done.returncode}: {done.stderr.strip()[-300:]}")
+    return json.loads(done.stdout)
 
 
 @dataclass

@@ -14,14 +14,14 @@ import torch
 import torch.nn.functional as F
 
 import mxtile
-from mxtile.bench import moe, workload
+from mxtile.bench import load, moe, startup, workload
 from mxtile.bench.products import copies, cycling
 from mxtile.bench.race import Case, Timer
 from mxtile.bench.workload import LAYERS, Layer, Sizes, arithmetic, peer_type, stacked
 
 T = TypeVar("T")
 Engines = Callable[[str], moe.Peers]
-OPERATORS = ("moe", "linear", "matmul", "grouped_matmul", "conversions")
+OPERATORS = ("moe", "linear", "matmul", "grouped_matmul", "conversions", "load", "first_call")
 TOKENS = (1, 2, 3, 5, 16, 33, 100, 512, 2048, 4096)
 _MOST_OPERATIONS, _MOST_WEIGHTS = 1.2e11, 7e8  # in a row, so that each takes seconds and its bf16 peer fits in memory
 
@@ -72,7 +72,9 @@ class Sweep:
     def _moe(self, format: str, sizes: Sizes) -> Iterator[Case]:
         interfaces = {"module": lambda layer: layer, "function": workload.as_function, "torch.compile": _compiled}
         if find_spec("transformers"):
-            interfaces["transformers"] = partial(workload.in_transformers, top_k=sizes.top_k)
+            from mxtile.bench.in_transformers import moe_block
+
+            interfaces["transformers"] = partial(moe_block, sizes=sizes)
         name, peers = ",".join(map(str, sizes)), {} if sizes.hidden % 32 or sizes.inter % 32 else self.engines(format)
         with moe.Field(Layer(name, format), peers) as field:
             for interface, wrap in interfaces.items():
@@ -102,6 +104,10 @@ class Sweep:
             "function": lambda w: partial(mxtile.linear, w=w),
             "torch.compile": lambda w: _compiled(mxtile.nn.Linear(w)),
         }
+        if find_spec("transformers"):
+            from mxtile.bench.in_transformers import linear
+
+            interfaces["transformers"] = linear
         return self._dense("linear", format, sizes, interfaces)
 
     def _matmul(self, format: str, sizes: Sizes) -> Iterator[Case]:
@@ -148,6 +154,13 @@ class Sweep:
             contenders: dict[str, Timer] = {"mxtile": cycling(wrap(function), operands)}
             yield Case(f"{operator} {interface}, {shape}", contenders, bytes=moved)
         yield Case(f"pack, {shape}", {"mxtile": cycling(mxtile.QuantizedTensor.pack, parts)}, bytes=2 * q.nbytes)
+
+    def _load(self, format: str, sizes: Sizes) -> Iterator[Case]:
+        if find_spec("transformers"):  # with fewer experts, since a round loads them three times
+            yield from load.cases(format, sizes._replace(experts=max(sizes.top_k, sizes.experts // 4)))
+
+    def _first_call(self, format: str, _: Sizes) -> Iterator[Case]:
+        return startup.cases(format)
 
 
 def _apply(x: Any, function: Callable[[Any], Any]) -> Any:

@@ -110,17 +110,6 @@ def as_function(experts: mxtile.nn.Experts) -> Run:
     return partial(mxtile.moe, gate_up=experts.gate_up, down=experts.down)
 
 
-def in_transformers(experts: mxtile.nn.Experts, top_k: int) -> Run:
-    """Inside Qwen3's MoE block, whose own router chooses the experts."""
-    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeConfig, Qwen3MoeSparseMoeBlock
-
-    sizes = {"hidden_size": experts.hidden_size, "num_experts": experts.num_experts, "num_experts_per_tok": top_k}
-    block = Qwen3MoeSparseMoeBlock(Qwen3MoeConfig(**sizes, moe_intermediate_size=1, norm_topk_prob=True)).bfloat16()
-    torch.nn.init.normal_(block.gate.weight, std=experts.hidden_size**-0.5)
-    block.experts = experts
-    return lambda x, *_: block(x[None])[0]
-
-
 def pytorch(layer: Layer) -> Run:
     """What transformers does on a CPU: the weights dequantized, one expert at a time."""
     dtype = peer_type(layer.format)

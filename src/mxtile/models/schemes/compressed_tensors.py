@@ -24,6 +24,7 @@ _LAYOUTS = {
         FORMATS["nvfp4"], "_packed", global_scale="_global_scale", divides=True
     ),
 }
+WRITTEN = (*dict.fromkeys(layout.format.name for layout in _LAYOUTS.values()), "fp8_block")
 
 
 def _group(config: Mapping[str, Any], names: Sequence[str]) -> Mapping[str, Any] | None:
@@ -80,8 +81,7 @@ def group_for(format: Format, asymmetric: bool, targets: list[str]) -> dict[str,
     key = next((key for key, layout in _LAYOUTS.items() if holds(layout.format)), None)
     rows, columns = format.block
     if key is None or (rows != 1 and (rows is None) != (columns is None)) or (asymmetric and rows not in (1, None)):
-        names = dict.fromkeys([layout.format.name for layout in _LAYOUTS.values()] + ["fp8_block"])
-        raise ValueError(f"no checkpoint scheme holds {format} in blocks of {format.block}; use {', '.join(names)}")
+        raise ValueError(f"no checkpoint scheme holds {format} in blocks of {format.block}; use {', '.join(WRITTEN)}")
     weights: dict[str, Any] = {"num_bits": key[2], "type": key[1], "symmetric": not asymmetric, "dynamic": False}
     if columns is None:
         weights["strategy"] = "channel" if rows else "tensor"
