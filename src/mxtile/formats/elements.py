@@ -49,6 +49,10 @@ class Element:
         """Bytes that `count` codes take."""
         return -(-count * self.bits // 8)
 
+    def items(self, count: int) -> int:
+        """The length of a tensor of `dtype` that holds `count` codes."""
+        return self.size(count) if self.bits < 8 else count
+
 
 @dataclass(frozen=True, eq=False)
 class Plain(Element):

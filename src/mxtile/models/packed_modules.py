@@ -10,7 +10,6 @@ from mxtile.models.layers import Layer
 from mxtile.models.recipe import Recipe
 from mxtile.nn import Experts, Linear
 from mxtile.ops.operands import Operand
-from mxtile.tensor import QuantizedTensor
 
 Tensors = Mapping[str, Operand]  # by the family's names for them
 Formats = Mapping[str, Format]  # of the quantized ones, as a checkpoint has them: gate and up apart
@@ -56,10 +55,6 @@ class ModelLinear(torch.nn.Linear, Linear):
     def __init__(self, layer: Layer, tensors: Tensors, formats: Formats, recipe: Recipe) -> None:
         Linear.__init__(self, tensors["weight"], tensors.get("bias"), recipe.dense_input_format)  # type: ignore[arg-type]
         self.layer, self.formats = layer, formats
-
-    def _set_weight(self, name: str, weight: QuantizedTensor) -> None:
-        super()._set_weight(name, weight)
-        self.weight.dtype = torch.float32  # what PEFT makes its adapters of
 
     def reset_parameters(self) -> None:
         raise TypeError("packed weights are frozen")

@@ -63,7 +63,7 @@ class PackedTensor(QuantizedTensor):
     def _plane(self, index: int) -> torch.Tensor | None:
         format, (rows, columns) = self._format, self._shape[-2:]
         sizes = self.stored.encoding.planes(columns)
-        place = (index - 1) % 3
+        place = (index - 1) % 3  # a strip has its codes last
         if not sizes[place]:
             return None
         words = self.strips.narrow(-1, sum(sizes[:place]), sizes[place]).view(torch.int32)

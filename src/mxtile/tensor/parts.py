@@ -30,7 +30,7 @@ def checked_codes(format: Format, codes: torch.Tensor, shape: Sequence[int] | No
         shape = (*codes.shape[:-1], codes.shape[-1] * (2 if element.bits == 4 else 1))
     if not isinstance(shape, Sequence) or not shape or not all(isinstance(size, int) and size >= 0 for size in shape):
         raise ValueError(f"shape must be a sequence of sizes, got {shape!r}")
-    expected = (*shape[:-1], element.size(shape[-1]) // codes.itemsize)
+    expected = (*shape[:-1], element.items(shape[-1]))
     if codes.shape != expected:
         raise ValueError(f"codes for shape {list(shape)} must have shape {list(expected)}, got {list(codes.shape)}")
     return codes.detach().resolve_neg().view(dtype_of(element)), torch.Size(shape)

@@ -56,8 +56,7 @@ class QuantizedTensor:
     ) -> QuantizedTensor:
         """With uninitialised codes and scales."""
         element, scale = format.element, format.scale
-        columns = element.size(shape[-1]) if element.bits == 4 else shape[-1]
-        codes = torch.empty((*shape[:-1], columns), dtype=dtype_of(element), device=device)
+        codes = torch.empty((*shape[:-1], element.items(shape[-1])), dtype=dtype_of(element), device=device)
         grid = parts.scales_shape(format, shape)
         scales = None if scale is None else torch.empty(grid, dtype=dtype_of(scale), device=device)
         return QuantizedTensor(format, shape, codes, scales, None, global_scale)
@@ -108,6 +107,11 @@ class QuantizedTensor:
     @property
     def device(self) -> torch.device:
         return self._tensors[0].device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the values, as `dequantize` gives them by default. Libraries such as PEFT ask a weight for it."""
+        return torch.float32
 
     @property
     def nbytes(self) -> int:

@@ -62,8 +62,7 @@ def in_rows(q: QuantizedTensor) -> QuantizedTensor:
 def columns(q: QuantizedTensor, start: int, stop: int) -> QuantizedTensor:
     """A slice of the last axis of a tensor that is not transposed. It starts on a block and on a byte."""
     element, block = q.format.element, q.encoding.block
-    size = element.size if element.bits == 4 else int
     blocks = slice(start // block, -(-stop // block)) if block else slice(None)
     scales, zero_points = (None if t is None else t[..., blocks] for t in (q.scales, q.zero_points))
-    codes = q.codes[..., size(start) : size(stop)]
+    codes = q.codes[..., element.items(start) : element.items(stop)]
     return QuantizedTensor(q.format, (*q.shape[:-1], stop - start), codes, scales, zero_points, q.global_scale)
