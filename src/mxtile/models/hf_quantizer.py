@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from mxtile.models.writing.tensors import model_tensors
+from mxtile.models.writing.in_memory import model_tensors
 
 _METHOD = "mxtile"
 

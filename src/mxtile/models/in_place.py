@@ -35,7 +35,7 @@ def _floats(module: torch.nn.Module, layer: Layer) -> Iterator[tuple[str, torch.
     return ((key, layer.oriented(key, t)) for key, t in module.state_dict().items())
 
 
-def quantize_rest(model: Any, recipe: Recipe) -> None:
+def _quantize_rest(model: Any, recipe: Recipe) -> None:
     """Replace the family's own experts, and quantize whatever is still float and has a format in the recipe."""
     packed = _packed_experts(model)
     layers = expert_layers(model) + [module.layer for module in packed if recipe.experts and not module.formats]
@@ -64,12 +64,17 @@ def add_shortcuts(model: Any) -> None:
                 module.forward = kind(module)
 
 
+def apply_recipe(model: Any, recipe: Recipe) -> None:
+    _quantize_rest(model, recipe)
+    if recipe.shortcuts:
+        add_shortcuts(model)
+
+
 def quantize_in_place(model: Any, recipe: Recipe) -> Any:
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"model must be a transformers model, got {type(model).__name__}")
     quantizer = getattr(model, "hf_quantizer", None)
-    is_ours = isinstance(quantizer, hf_quantizer.Quantizer)
-    if quantizer is not None and not is_ours:
+    if quantizer is not None and not isinstance(quantizer, hf_quantizer.Quantizer):
         raise ValueError("the model was loaded quantized by transformers; load it with mxtile.from_pretrained")
     packed = _packed_experts(model)
     if hasattr(model, "peft_config") or any(isinstance(module, ExpertParallel) for module in model.modules()):
@@ -81,11 +86,9 @@ def quantize_in_place(model: Any, recipe: Recipe) -> Any:
             raise ValueError(f"{module.layer.name} is already quantized to {module.down.format}; pass quantize=None")
     if not (packed or expert_layers(model) or (recipe.dense and not recipe.experts)):
         raise no_experts(model)
-    quantize_rest(model, recipe)
-    if recipe.shortcuts:
-        add_shortcuts(model)
-    if is_ours:
-        hf_quantizer.attach(model, quantizer.conversions, quantizer.method)  # type: ignore[union-attr]
+    apply_recipe(model, recipe)
+    if quantizer is not None:
+        hf_quantizer.attach(model, quantizer.conversions, quantizer.method)
     else:
         hf_quantizer.attach(model, getattr(model, "_weight_conversions", None), None)
     return model

@@ -7,7 +7,7 @@ import torch
 from transformers.utils import logging
 
 from mxtile.models.hf_quantizer import Settings, attach
-from mxtile.models.in_place import add_shortcuts, quantize_rest, replace
+from mxtile.models.in_place import apply_recipe, replace
 from mxtile.models.layers import Layer
 from mxtile.models.packed_modules import build
 from mxtile.models.reading.opening import Opened, open_checkpoint, read_generation_config
@@ -46,23 +46,26 @@ def _shares(opened: Opened, group: Any) -> dict[str, range]:
     return {layer.name: share(layer.experts, group) for layer in layers}
 
 
+def _withholding(opened: Opened) -> Settings:
+    """Tells transformers what mxtile reads, by the names of its modules in the checkpoint and in the model."""
+    contents = opened.contents
+    keys = [*contents.catalog.keys(contents.parameters), *contents.catalog.unused]
+    names = *keys, *contents.parameters, *(opened.names.in_model(key)[0] for key in keys)
+    return Settings(contents.parameters, sorted({pattern(name.rpartition(".")[0]) for name in names}))
+
+
 def load(name: str, recipe: Recipe, expert_parallel: Any, options: dict[str, Any]) -> Any:
     wants_report = options.pop("output_loading_info", False)
     opened = open_checkpoint(name, recipe, options)
     contents = opened.contents
     group = None if expert_parallel is True else expert_parallel
     shares = _shares(opened, group) if expert_parallel else {}
-    keys = [*contents.keys(contents.parameters), *contents.unused]
-    stems = {pattern(key.rpartition(".")[0]) for key in keys}
-    known = {pattern(each.rpartition(".")[0]) for each in contents.parameters}
-    known |= {pattern(opened.names.in_model(key)[0].rpartition(".")[0]) for key in keys}
-    settings = Settings(contents.parameters, sorted(stems | known))
     if opened.options.get("generation_config") is None:
         opened.options["generation_config"] = read_generation_config(contents.checkpoint, opened.config)
     model, report = opened.factory.from_pretrained(
         name,
         config=opened.config,
-        quantization_config=settings,
+        quantization_config=_withholding(opened),
         output_loading_info=True,
         **opened.options | {"ignore_mismatched_sizes": True},  # they are refused here, by name
     )
@@ -83,10 +86,8 @@ def load(name: str, recipe: Recipe, expert_parallel: Any, options: dict[str, Any
         module = build(layer, tensors, contents.formats(layer), recipe, _device_near(model, layer.name))
         replace(model, module if mine is None else ShardedExperts(module, group))
         del tensors
-    quantize_rest(model, recipe)
-    if recipe.shortcuts:
-        add_shortcuts(model)
+    apply_recipe(model, recipe)
     if expert_parallel:
         keep_in_step(model)
-    attach(model, opened.names.used(), contents.scheme.method if contents.scheme else None)
+    attach(model, opened.names.used(), contents.method)
     return (model, report) if wants_report else model

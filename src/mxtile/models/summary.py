@@ -69,4 +69,4 @@ def summarize(name: str, recipe: Recipe, options: Mapping[str, Any]) -> Summary:
             format = FLOAT_FORMATS.get(tensor.dtype) or str(tensor.dtype).removeprefix("torch.")
             rows.append(Row(key, tuple(tensor.shape), str(format), tensor.nbytes, "PyTorch"))
     disk = sum(entry.nbytes for entry in contents.checkpoint.entries.values())
-    return Summary(type(model).__name__, contents.scheme.method if contents.scheme else None, disk, rows)
+    return Summary(type(model).__name__, contents.method, disk, rows)

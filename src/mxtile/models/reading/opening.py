@@ -14,6 +14,7 @@ from mxtile.models.reading.weights import Contents
 from mxtile.models.recipe import Recipe
 from mxtile.models.schemes import Scheme
 from mxtile.models.tensor_names import Names
+from mxtile.tensor.dtypes import FLOATS
 
 
 class Opened(NamedTuple):
@@ -75,7 +76,7 @@ def _take_scheme(checkpoint: Checkpoint, config: Any) -> Scheme | None:
     """Transformers must not see it, or it would expand the weights."""
     holders = config, config.get_text_config()
     found = [vars(holder).pop("quantization_config", None) for holder in holders]
-    settings, source = found[0] or found[1], "config.json"
+    settings = found[0] or found[1]
     settings = settings.to_dict() if hasattr(settings, "to_dict") else settings
     # ModelOpt may keep some or all of its settings in a file of their own.
     if not settings or (isinstance(settings, dict) and settings.get("quant_method", "modelopt") == "modelopt"):
@@ -86,7 +87,7 @@ def _take_scheme(checkpoint: Checkpoint, config: Any) -> Scheme | None:
         return None
     if isinstance(settings, dict) and (dtype := getattr(holders[1], "expert_dtype", None)):
         settings = {"expert_dtype": dtype, **settings}
-    return Scheme.checked(settings, f"{source} of {checkpoint.name}")
+    return Scheme.checked(settings, f"config.json of {checkpoint.name}")
 
 
 def _factory(config: Any) -> Any:
@@ -94,6 +95,30 @@ def _factory(config: Any) -> Any:
     saved = getattr(transformers, str((config.architectures or [""])[0]), None)
     is_model = isinstance(saved, type) and issubclass(saved, transformers.PreTrainedModel)
     return saved if is_model and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING else AutoModelForCausalLM
+
+
+def _dtype(asked: Any, checkpoint: Checkpoint, config: Any) -> torch.dtype:
+    """By default the config's, or else that of the largest float tensor."""
+    if asked == "auto":
+        floats = [entry for entry in checkpoint.entries.values() if entry.is_float]
+        asked = config.dtype or (max(floats, key=lambda entry: entry.nbytes).dtype if floats else torch.float32)
+    dtype = getattr(torch, asked, None) if isinstance(asked, str) else asked
+    if not isinstance(dtype, torch.dtype) or dtype not in FLOATS:
+        raise ValueError(f"dtype must be float32, bfloat16 or float16, got {asked}")
+    return dtype
+
+
+def _skeleton(factory: Any, config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+    try:
+        with torch.device("meta"):
+            if factory is AutoModelForCausalLM:
+                return factory.from_config(deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code)
+            return factory._from_config(deepcopy(config), dtype=dtype)
+    except (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        reason = f"{type(error).__name__}: {error}".splitlines()[0]
+        raise ValueError(
+            f"config.json of {config.name_or_path} describes no model that transformers can build ({reason})"
+        ) from error
 
 
 def open_checkpoint(name: str, recipe: Recipe, options: Mapping[str, Any], download: bool = True) -> Opened:
@@ -111,24 +136,9 @@ def open_checkpoint(name: str, recipe: Recipe, options: Mapping[str, Any], downl
     if getattr(config, "transformers_weights", None):
         raise ValueError(f"config.json of {name} names its own weights file; rename that to model.safetensors")
 
-    dtype = rest.pop("torch_dtype", None)
-    if (dtype := rest.get("dtype") or dtype or "auto") == "auto":
-        floats = [entry for entry in checkpoint.entries.values() if entry.is_float]
-        dtype = config.dtype or (max(floats, key=lambda entry: entry.nbytes).dtype if floats else torch.float32)
-    rest["dtype"] = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
-    if rest["dtype"] not in (torch.float32, torch.bfloat16, torch.float16):
-        raise ValueError(f"dtype must be float32, bfloat16 or float16, got {dtype}")
-
+    old_spelling = rest.pop("torch_dtype", None)
+    rest["dtype"] = _dtype(rest.get("dtype") or old_spelling or "auto", checkpoint, config)
     config.name_or_path = name
-    try:
-        with torch.device("meta"):
-            if factory is AutoModelForCausalLM:
-                trust = rest["trust_remote_code"]
-                skeleton = factory.from_config(deepcopy(config), dtype=rest["dtype"], trust_remote_code=trust)
-            else:
-                skeleton = factory._from_config(deepcopy(config), dtype=rest["dtype"])
-    except (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
-        reason = f"{type(error).__name__}: {error}".splitlines()[0]
-        raise ValueError(f"config.json of {name} describes no model that transformers can build ({reason})") from error
+    skeleton = _skeleton(factory, config, rest["dtype"], rest["trust_remote_code"])
     names = Names(skeleton, rest.get("key_mapping"))
     return Opened(config, factory, rest, skeleton, names, Contents(checkpoint, scheme, skeleton, names, recipe))

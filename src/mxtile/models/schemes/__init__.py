@@ -31,8 +31,8 @@ def _fp8(config: Config, names: Sequence[str], is_expert: bool) -> list[Layout]:
         format = get_format("fp8_block", block) if block else layouts[0].format
     else:
         format = get_format("mxfp8" if block in ([1, 32], (1, 32)) else "fp8_block", block)
-    dtypes = torch.int8, torch.float8_e8m0fnu
-    return [Layout(format, "", suffix, dtypes=dtypes) for suffix in ("_scale_inv", SCALE)] + layouts
+    layout = Layout(format, nibbles_dtype=torch.int8, e8m0_dtype=torch.float8_e8m0fnu)
+    return [replace(layout, scales=suffix) for suffix in ("_scale_inv", SCALE)] + layouts
 
 
 def _modelopt(config: Config, names: Sequence[str], is_expert: bool) -> list[Layout]:

@@ -45,7 +45,8 @@ class Layout:
     divides: bool = False  # values are divided by the global scale
     words: bool = False  # integers are offset to be positive and packed in int32, and "_shape" has the matrix's shape
     in_blocks: bool = False  # codes are [..., N, blocks, bytes]
-    dtypes: tuple[torch.dtype | None, torch.dtype] = (None, torch.uint8)  # to write 4-bit codes and E8M0 scales as
+    nibbles_dtype: torch.dtype = torch.uint8  # to write 4-bit codes as
+    e8m0_dtype: torch.dtype = torch.uint8  # to write E8M0 scales as
 
     @property
     def suffixes(self) -> set[str]:
@@ -113,10 +114,10 @@ class Layout:
             codes, parts["_shape"] = self._to_words(codes), torch.tensor(q.shape)
         elif self.in_blocks:
             codes = codes.unflatten(-1, (scales.shape[-1], -1))
-        elif element.bits == 4 and self.dtypes[0]:
-            codes = codes.view(self.dtypes[0])
+        elif element.bits == 4:
+            codes = codes.view(self.nibbles_dtype)
         if q.format.scale == E8M0:
-            scales = scales.view(self.dtypes[1]) if self.dtypes[1].itemsize == 1 else scales.to(self.dtypes[1])
+            scales = scales.view(self.e8m0_dtype) if self.e8m0_dtype.itemsize == 1 else scales.to(self.e8m0_dtype)
         parts |= {self.codes: codes, self.scales: scales.flatten(-2) if whole else scales}
         if self.zero_points and q.zero_points is not None:
             columns = gather(element, bits(q.zero_points).mT & ((1 << element.bits) - 1))

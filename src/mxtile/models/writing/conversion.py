@@ -35,28 +35,26 @@ class Conversion:
         folders.check_target(out, name, overwrite)
         self._out, self._overwrite, self._recipe = out, overwrite, recipe
         self._opened = opened = open_checkpoint(name, recipe, options)
-        contents, model = opened.contents, opened.skeleton
+        contents, catalog, model = opened.contents, opened.contents.catalog, opened.skeleton
         contents.require_experts()
         self.outputs = [Output(layer, contents.formats(layer), contents.asymmetric(layer)) for layer in contents.layers]
         if not any(self._changes(output.layer, key) for output in self.outputs for key in output.layer.matrices):
             raise ValueError(f"{name} has nothing left to quantize in this way")
         # Whatever the model does not read, such as extra prediction layers, is copied with the float weights.
-        taken = {*contents.keys(contents.parameters), *contents.unused} - {*contents.keys(contents.shared)}
+        taken = {*catalog.keys(contents.parameters), *catalog.unused} - {*catalog.keys(contents.shared)}
         self._copied = [key for key in contents.checkpoint.entries if key not in taken]
         self._unties = any(name in model.all_tied_weights_keys for name in contents.parameters)
         floats = [key for key in self._copied if len(contents.checkpoint.entries[key].shape) > 1]
         floats += on_disk(model, opened.names.used(), dict.fromkeys(contents.expanded, torch.empty(0)))
-        method = contents.scheme.method if contents.scheme else None
-        self._saver = Saver(model, opened.names.used(), self.outputs, floats, method)
-        if self._saver.settings and self._saver.settings["quant_method"] != method:
-            entries = contents.checkpoint.entries
-            if stray := next((key for key in self._copied if method and entries[key].dtype.itemsize == 1), None):
-                raise ValueError(
-                    f"{stray} is not part of the model, so it cannot be moved from {method} to another scheme"
-                )
+        self._saver = Saver(model, opened.names.used(), self.outputs, floats, contents.method)
+        old, new = contents.method, (self._saver.settings or {}).get("quant_method")
+        codes = [key for key in self._copied if contents.checkpoint.entries[key].dtype.itemsize == 1]
+        if codes and old and new and old != new:
+            raise ValueError(f"{codes[0]} is not part of the model, so it cannot be moved from {old} to another scheme")
 
     def _changes(self, layer: Layer, name: str) -> Format | None:
-        return None if self._opened.contents.is_quantized(layer, name) else self._recipe.format_for(layer, name)
+        is_quantized = self._opened.contents.catalog.is_quantized(f"{layer.name}.{name}")
+        return None if is_quantized else self._recipe.format_for(layer, name)
 
     def _quantize(self, layer: Layer, name: str, squares: list[float], tensor: Operand) -> Operand:
         q = self._recipe.apply(layer, name, tensor)

@@ -15,7 +15,6 @@ from safetensors.torch import save_file
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from mxtile.models.reading.files import Checkpoint
-from mxtile.models.writing.tensors import owned
 
 _COMPANIONS = "*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "LICENSE*", "NOTICE*"
 _WEIGHTS = "model*.safetensors", "*.index.json", "config.json", "hf_quant_config.json"
@@ -36,7 +35,7 @@ def check_target(out: Path, source: str, overwrite: bool) -> None:
     if any(out.iterdir()) and not (out / "config.json").is_file():
         raise FileExistsError(f"{out} is neither empty nor a checkpoint; choose another folder")
     if any(out.iterdir()) and not overwrite:
-        raise FileExistsError(f"{out} already holds a checkpoint; ask to overwrite it, or choose another folder")
+        raise FileExistsError(f"{out} already holds a checkpoint; pass --overwrite, or choose another folder")
 
 
 @contextmanager
@@ -83,6 +82,12 @@ def copy_companions(checkpoint: Checkpoint, folder: Path) -> None:
             shutil.copyfile(path, folder / path.name)
 
 
+def owned(tensor: torch.Tensor) -> torch.Tensor:
+    """In memory of its own on the CPU, as safetensors wants."""
+    is_whole = tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
+    return (tensor if is_whole else tensor.clone(memory_format=torch.contiguous_format)).cpu()
+
+
 def write_shards(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]], shard_bytes: int) -> int:
     """Holds one shard in memory at a time, and returns the bytes of all the tensors."""
     keys: list[list[str]] = []
@@ -101,11 +106,8 @@ def write_shards(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]], shar
 
     for key, tensor in tensors:
         # The parts of one linear layer stay together, for programs that read a shard at a time.
-        if (
-            shard
-            and total - start >= shard_bytes
-            and key.rpartition(".")[0] != next(reversed(shard)).rpartition(".")[0]
-        ):
+        is_full = shard and total - start >= shard_bytes
+        if is_full and key.rpartition(".")[0] != next(reversed(shard)).rpartition(".")[0]:
             flush()
             start = total
         shard[key] = owned(tensor)
