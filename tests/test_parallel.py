@@ -2,7 +2,6 @@
 
 import copy
 import os
-import time
 from contextlib import contextmanager
 from datetime import timedelta
 from unittest.mock import patch
@@ -12,11 +11,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import HANG, Ranks
-from test_moe import batch_of, weights_of
+from sharded import assert_same, batch_for, layers
 
 import mxtile
-from mxtile.nn import Experts
-from mxtile.parallel import ExpertParallel, share
+from mxtile.parallel import share
 from mxtile.parallel.channel import channel_of
 from mxtile.parallel.steps import Steps
 from mxtile.parallel.transfer import Transfer
@@ -26,27 +24,6 @@ from mxtile.parallel.transfer import Transfer
 def ranks(tmp_path_factory):
     with Ranks(4, tmp_path_factory.mktemp("ranks")) as started:
         yield started
-
-
-def layers(group, experts=11, hidden=200, inter=48, format="mxfp4", input_format="auto", run=None, **options):
-    """A whole layer, and this rank's part of the same one. What is drawn afterwards differs by rank."""
-    torch.manual_seed(0)
-    parts = *weights_of(experts, hidden, inter, format), torch.randn(experts, 2 * inter), torch.randn(experts, hidden)
-    run = run or share(experts, group)
-    local = Experts(*(part[run.start : run.stop] for part in parts), input_format=input_format)
-    torch.manual_seed(1 + dist.get_rank())
-    return Experts(*parts, input_format=input_format), ExpertParallel(local, group, **options)
-
-
-def batch_for(layer, tokens, top_k=3, dtype=torch.bfloat16):
-    x, ids, weights = batch_of(tokens, layer.num_experts + 2, layer.hidden_size, top_k, dtype)
-    return x, ids - 1, weights
-
-
-def assert_same(whole, sharded, *batch):
-    got = sharded(*batch)
-    torch.testing.assert_close(got, whole(*batch), rtol=0, atol=0, equal_nan=True)
-    return got
 
 
 @contextmanager
@@ -64,7 +41,15 @@ def traffic():
 
 def _any_batch(group, rank, experts, options):
     whole, sharded = layers(group, experts, **options)
-    for tokens in ([300, 7, 150, 0], [4, 0, 0, 0], [0, 0, 0, 0], [1, 2, 1, 3], [1, 1, 1, 1], [0, 400, 1, 90]):
+    for tokens in (
+        [300, 7, 150, 0],
+        [4, 0, 0, 0],
+        [0, 0, 0, 0],
+        [1, 2, 1, 3],
+        [1, 1, 1, 1],
+        [2, 0, 1, 2],
+        [0, 400, 1, 90],
+    ):
         batch = batch_for(whole, tokens[rank], top_k=2 + rank)
         assert_same(whole, sharded, *batch)
         counts = batch[1].add(1).flatten().bincount(minlength=experts + 2)[1:-1]
@@ -131,9 +116,9 @@ def test_against_float64(ranks, return_format):
     ranks.run(3, _against_float64, return_format)
 
 
-def _odd_inputs(group, rank):
+def _odd_inputs(group, rank, tokens):
     whole, sharded = layers(group, run=[range(9), range(9, 11)][rank])
-    x, ids, weights = batch_for(whole, 40)
+    x, ids, weights = batch_for(whole, tokens)
     assert_same(whole, sharded, x, ids % 9, weights)  # rank 1 receives nothing
     assert bool(sharded.expert_counts.any()) == (rank == 0)
     assert_same(whole, sharded, x.mT.contiguous().mT, ids.mT.contiguous().mT.int(), weights.half())
@@ -146,8 +131,9 @@ def _odd_inputs(group, rank):
         assert_same(whole, sharded, x.float(), ids, weights)
 
 
-def test_odd_inputs_and_unequal_runs(ranks):
-    ranks.run(2, _odd_inputs)
+@pytest.mark.parametrize("tokens", [40, 700], ids=["small", "in waves"])
+def test_odd_inputs_and_unequal_runs(ranks, tokens):
+    ranks.run(2, _odd_inputs, tokens)
 
 
 def _wide(group, rank):
@@ -203,15 +189,32 @@ def test_a_small_batch_takes_one_round_trip(ranks):
     assert ranks.run(3, _collectives) == [[2, 5, 2]] * 3
 
 
+def _mixed_sizes(group, rank):
+    whole, sharded = layers(group, waves=1)
+    assert_same(whole, sharded, *batch_for(whole, 2))
+    counts = []
+    for tokens in ([700, 0, 0], [700, 2, 1]):
+        with traffic() as seen:
+            assert_same(whole, sharded, *batch_for(whole, tokens[rank]))
+        counts.append(len(seen))
+    return counts
+
+
+def test_small_batches_beside_a_large_one_cost_one_more_message(ranks):
+    assert ranks.run(3, _mixed_sizes) == [[3, 4]] * 3
+
+
 def _default_waves(group, rank):
     whole, sharded = layers(group)
     batch, channel, counts = batch_for(whole, 1000), channel_of(group), []
-    sharded(*batch)
+    small = batch_for(whole, 20)
+    sharded(*small)
     assert channel.bytes_per_second > 0
     for speeds in ([1e10, 1e10], [1e10, 1e6]):
         with patch.object(channel, "bytes_per_second", speeds[rank]), traffic() as seen:
             assert_same(whole, sharded, *batch)
-        counts.append(len(seen) // 2)
+            counts.append(len(seen) // 2)
+            assert_same(whole, sharded, *small)
     return counts
 
 
@@ -239,61 +242,6 @@ def _overlap(group, rank):
 
 def test_arithmetic_never_waits_for_outputs_to_travel(ranks):
     ranks.run(2, _overlap)
-
-
-def _bad_input(group, rank):
-    whole, sharded = layers(group)
-    x, ids, weights = good = batch_for(whole, 5)
-    for bad, kind, message in [
-        ((x[:, 1:], ids, weights), ValueError, r"x must have shape \[tokens, 200\]"),
-        ((x, ids * 0 + 12, weights), ValueError, r"from 0 to 10.*ids\[0, 0\] = 12"),
-        ((x, ids * 0 - 2, weights), ValueError, r"ids\[0, 0\] = -2"),
-        ((x, ids[1:], weights[1:]), ValueError, "ids must have shape"),
-        ((x, ids, weights[:, 1:]), ValueError, "weights must have the shape of ids"),
-        ((x, ids.float(), weights), TypeError, "ids's dtype"),
-        ((None, ids, weights), TypeError, "x must be a torch.Tensor"),
-        ((x.to("meta"), ids, weights), ValueError, "x must be on device cpu"),
-        ((x.float(), ids, weights), ValueError, "x's dtype: rank 0 has torch.bfloat16, rank 1 has torch.float32"),
-    ]:
-        with pytest.raises(kind, match=message) as caught:
-            sharded(*(bad if rank == 1 else good))
-        assert rank == 1 or "rank 1" in str(caught.value)
-        assert_same(whole, sharded, *good)
-
-
-def test_bad_input_on_one_rank_raises_on_all_and_leaves_them_in_step(ranks):
-    ranks.run(3, _bad_input)
-
-
-def _disagreeing(group, rank):
-    for odd, message in [
-        ({"hidden": 64}, "the hidden size: rank 0 has 200, rank 1 has 64"),
-        ({"format": "mxfp4_e1m2"}, "the weights' formats"),
-        ({"input_format": "mxfp8"}, "input_format"),
-        ({"return_format": "mxfp8"}, "return_format"),
-        ({"waves": 2}, "waves: rank 0 has None"),
-        ({"waves": 9}, "waves must be None or an integer from 1 to 8"),
-        ({"buffer_bytes": 0}, "buffer_bytes must be a positive integer"),
-        ({"return_format": "fp9"}, "return_format must be one of"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            layers(group, **(odd if rank else {}))
-    (whole, first), (_, second) = layers(group), layers(group)
-    with pytest.raises(TypeError, match=r"local_experts must be mxtile\.nn\.Experts"):
-        ExpertParallel(None if rank else first.local_experts, group)
-    batch = batch_for(whole, 4)
-    first(*batch), second(*batch)
-    with pytest.raises(ValueError, match="which layer they call"):
-        (first, second)[rank](*batch)
-    first.local_experts.input_format = ("auto", "mxfp8")[rank]
-    with pytest.raises(ValueError, match="input_format"):
-        first(*batch)
-    first.local_experts.input_format = whole.input_format = "mxfp8"
-    assert_same(whole, first, *batch)
-
-
-def test_ranks_must_agree(ranks):
-    ranks.run(2, _disagreeing)
 
 
 def _as_a_module(group, rank):
@@ -332,52 +280,3 @@ def test_shares(ranks):
     assert ranks.run(3, _shares) == [range(3), range(3, 6), range(6, 8)]
     with pytest.raises(RuntimeError, match="init_process_group"):
         mxtile.parallel.share(8)
-
-
-def _slow_to_compile(group, rank):
-    group = dist.new_group()
-    build = Steps.__init__
-
-    def slowly(*arguments):
-        time.sleep(10 * (rank == 1))
-        build(*arguments)
-
-    whole, sharded = layers(group)
-    group.set_timeout(timedelta(seconds=5))
-    with patch.object(Steps, "__init__", slowly):
-        assert_same(whole, sharded, *batch_for(whole, 4))
-
-
-def test_slow_compiling_does_not_trip_the_timeout(ranks):
-    ranks.run(4, _slow_to_compile)
-
-
-def _failing(group, rank, exits, tokens, waves):
-    group = dist.new_group()
-    whole, sharded = layers(group, waves=waves)
-    x, ids, weights = batch_for(whole, tokens)
-    ids[0] = torch.tensor([0, 5, 10])  # one on each rank
-    batch = x, ids, weights
-    sharded(*batch)
-    group.set_timeout(timedelta(seconds=5))
-
-    def fail(*_):
-        if exits:
-            os._exit(1)
-        raise MemoryError
-
-    start = time.monotonic()
-    with patch.object(Steps, "compute", fail if rank == 1 else Steps.compute):
-        with pytest.raises(MemoryError if rank == 1 else RuntimeError):
-            sharded(*batch)
-    with pytest.raises(RuntimeError, match="out of step"):
-        sharded(*batch)
-    return time.monotonic() - start
-
-
-@pytest.mark.parametrize(("tokens", "waves"), [(1, None), (400, 4)])
-def test_survivors_raise_when_a_rank_fails_between_dispatch_and_combine(tmp_path, tokens, waves):
-    with Ranks(3, tmp_path) as ranks:
-        assert max(ranks.run(3, _failing, False, tokens, waves)) < 30
-        first, dead, last = ranks.start(3, _failing, True, tokens, waves)
-        assert dead.exception(HANG) and max(first.result(HANG), last.result(HANG)) < 30

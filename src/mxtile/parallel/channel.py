@@ -15,7 +15,7 @@ from mxtile.parallel.transfer import Transfer
 
 # Loading and compiling take some ranks much longer than others, so waits for those ignore the group's timeout.
 PATIENCE = timedelta(minutes=30)
-INLINE_BYTES = 128 << 10  # the most that a rank sends, padding included, to save a collective
+_SMALL_BYTES = 128 << 10  # the most that a rank sends, padding included, to save a collective
 _PROBE_BYTES = 1 << 20
 
 
@@ -31,12 +31,12 @@ class Channel:
 
     @property
     def room(self) -> int:
-        """Bytes for tokens in the first message to each rank: enough for the latest small batches."""
+        """Bytes for a batch in a round's opening message: enough for the latest small batches."""
         return max(self._needs)
 
     def expect(self, need: int) -> None:
         """Every rank must pass the same figure."""
-        if 0 < need * max(self.ranks - 1, 1) <= INLINE_BYTES:
+        if 0 < need * max(self.ranks - 1, 1) <= _SMALL_BYTES:
             self._needs.append(need)
 
     @contextmanager
@@ -56,6 +56,11 @@ class Channel:
         """For use inside `in_step`."""
         self._open.append(Transfer(self._group, received, expected, bulk))
         return self._open[-1]
+
+    def swap(self, sent: torch.Tensor, timeout: timedelta | None = None) -> torch.Tensor:
+        """Row r goes to rank r, and row r of the result comes from it. For use inside `in_step`."""
+        ones = [1] * self.ranks
+        return self.receive(torch.empty_like(sent), ones).send(sent, ones, timeout).wait()
 
     def probe(self, device: torch.device) -> None:
         """Time the link, once for the group."""

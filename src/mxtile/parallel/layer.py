@@ -10,12 +10,14 @@ import torch.distributed as dist
 from mxtile.formats import Format
 from mxtile.nn import Experts
 from mxtile.ops.moe import check_routing, expert_weights
-from mxtile.ops.operands import INDEX_TYPES, row_format
+from mxtile.ops.operands import INDEX_TYPES
+from mxtile.parallel import small, waves
+from mxtile.parallel.agreement import Options, check_agreed, facts_of
 from mxtile.parallel.channel import Channel, channel_of
-from mxtile.parallel.exchange import Header, finish_round, load, open_round, wave_count
-from mxtile.parallel.placement import SLICES, Placement
+from mxtile.parallel.opening import Header, Offer, Opening, open_round
+from mxtile.parallel.placement import Placement
 from mxtile.parallel.steps import Steps
-from mxtile.problems import ExpertWeights, bad_id
+from mxtile.problems import bad_id
 from mxtile.tensor.dtypes import FLOATS, check_tensor
 
 _DTYPES = list(FLOATS)
@@ -41,10 +43,10 @@ class ExpertParallel(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.local_experts, self.group = local_experts, group
-        self._options = return_format, waves, buffer_bytes
+        self._options = Options(return_format, waves, buffer_bytes)
         self._steps: dict[torch.dtype, Steps] = {}
         self._sources: tuple[Any, ...] = ()  # what `_steps` were made from
-        self._computed: list[torch.Tensor] = []
+        self._computed: list[torch.Tensor] = []  # the local expert of each route in the last call
         channel = channel_of(group)
         self._number, channel.layers = channel.layers, channel.layers + 1
         self._agree(channel, None)
@@ -60,43 +62,30 @@ class ExpertParallel(torch.nn.Module):
         none = torch.empty(0, dtype=torch.int64, device=self.local_experts.down.device)
         return torch.cat(self._computed or [none]).bincount(minlength=len(self.local_range))
 
-    def _checked(self) -> tuple[ExpertWeights, Format | None]:
-        return_format, waves, buffer_bytes = self._options
-        if not isinstance(self.local_experts, Experts):
-            raise TypeError(f"local_experts must be mxtile.nn.Experts, got {type(self.local_experts).__name__}")
-        if waves is not None and (type(waves) is not int or not 1 <= waves <= SLICES):
-            raise ValueError(f"waves must be None or an integer from 1 to {SLICES}, got {waves!r}")
-        if type(buffer_bytes) is not int or buffer_bytes < 1:
-            raise ValueError(f"buffer_bytes must be a positive integer, got {buffer_bytes!r}")
-        back = None if return_format is None else row_format(return_format, "return_format")
-        return expert_weights(*self.local_experts._arguments()), back
-
     def _agree(self, channel: Channel, dtype: torch.dtype | None, problem: Exception | None = None) -> None:
         """Compile for tokens of this type, if one is given, and compare with the other ranks. All raise, or none."""
         mine = steps = None
         if problem is None:
             try:
-                weights, back = self._checked()
-                steps = dtype and (self._steps.get(dtype) or Steps(weights, dtype, back))
-                mine = len(weights.down), _facts(weights, back, dtype, *self._options[1:], self._number)
+                if not isinstance(self.local_experts, Experts):
+                    raise TypeError(f"local_experts must be mxtile.nn.Experts, got {type(self.local_experts).__name__}")
+                weights = expert_weights(*self.local_experts._arguments())
+                mine = len(weights.down), facts_of(self._number, weights, dtype, self._options)
+                steps = dtype and (self._steps.get(dtype) or Steps(weights, dtype, self._options.check()))
             except Exception as error:
                 problem = error
         sizes, facts = zip(*channel.gather(mine, problem))
-        for rank, theirs in enumerate(facts):
-            for name, value in theirs.items():
-                if value != facts[0][name]:
-                    raise ValueError(
-                        f"ranks must agree on {name}: rank 0 has {facts[0][name]}, rank {rank} has {value}"
-                    )
+        check_agreed(facts)
         self._placement = Placement(sizes)
-        self.local_range = range(*self._placement.starts[channel.rank : channel.rank + 2].tolist())
+        self.local_range = self._placement.run(channel.rank)
         if steps:
             self._steps[steps.dtype] = steps
             channel.probe(steps.device)
 
-    def _prepared(self, x: torch.Tensor, device: torch.device) -> Steps | None:
+    def _prepared(self, channel: Channel, x: torch.Tensor, device: torch.device) -> Steps | None:
+        """None until the ranks have agreed on this type of token, with the weights and the group as they are now."""
         check_tensor("x", x, FLOATS, device)
-        sources = self.local_experts._arguments()
+        sources = channel, *self.local_experts._arguments()
         if not (self._sources and all(map(is_, sources, self._sources))):
             self._sources, self._steps = sources, {}
         return self._steps.get(x.dtype)
@@ -110,37 +99,63 @@ class ExpertParallel(torch.nn.Module):
             raise bad_id(ids, int(wrong.argmax()), self.num_experts)
         return found
 
-    def _run(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        channel, device = channel_of(self.group), self.local_experts.down.device
-        _, waves, buffer_bytes = self._options
-        start, senders, chosen, out, self._computed = 0, channel.ranks, None, x, []
-        while senders:
-            # Whatever goes wrong before the opening is announced in it, so that all ranks raise and stay in step.
-            header, steps, mine, problem = Header(0, 0, 0, 0, 0, 0), None, None, None
+    def _offer(self, channel: Channel, steps: Steps, x: torch.Tensor, ids: np.ndarray, senders: int) -> Offer:
+        """As many of the first tokens as the buffers take, while `senders` ranks share them."""
+        placement, row_bytes = self._placement, steps.tokens.row_bytes
+        tokens = placement.fitting(ids, self._options.buffer_bytes // (row_bytes + steps.outputs.row_bytes), senders)
+        more = tokens < len(ids)
+        if more:
+            x, ids = x[:tokens], ids[:tokens]
+        need, routes = tokens * row_bytes + ids.nbytes, int(np.count_nonzero(placement.owners(ids) < channel.ranks))
+        suitable = waves.wave_count(routes * steps.hidden * x.itemsize, channel.bytes_per_second)
+        header = Header(1, self._number, _DTYPES.index(x.dtype), tokens, ids.shape[1], int(more), need, suitable)
+        return Offer(header, steps.tokens.encode(x), ids, placement.manifest(ids) if need > channel.room else None)
+
+    def _open(
+        self, channel: Channel, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, start: int, senders: int
+    ) -> tuple[Steps, Offer, Opening]:
+        """A round for the tokens from `start` on. A rank's problem is announced in it, so that all stay in step."""
+        device = self.local_experts.down.device
+        while True:
+            steps = offer = problem = None
             try:
-                if steps := self._prepared(x, device):
-                    chosen = self._checked_ids(steps, x, ids, weights) if chosen is None else chosen
-                    limit = buffer_bytes // (steps.tokens.row_bytes + steps.outputs.row_bytes)
-                    stop = start + self._placement.fitting(chosen[start:], limit, senders)
-                    mine = load(steps, self._placement.manifest(chosen[start:stop]), x[start:stop], weights[start:stop])
-                    count = wave_count(len(mine.manifest.slots) * steps.hidden * x.itemsize, channel.bytes_per_second)
-                    header = Header(1, self._number, _DTYPES.index(x.dtype), int(stop < len(x)), mine.need, count)
+                if steps := self._prepared(channel, x, device):
+                    checked = self._checked_ids(steps, x, ids, weights)
+                    offer = self._offer(channel, steps, x[start:], checked[start:], senders)
             except Exception as error:
                 problem = error
             with channel.in_step():
-                opening = open_round(channel, header, mine, device, patient=not self._steps)
-                headers = opening.headers
-                if steps and mine and all(len(set(word)) == 1 for word in headers[:3]):
-                    output, experts = finish_round(channel, steps, mine, opening, waves)
-                    if start == 0:
-                        out = output if stop == len(x) else output.new_empty(x.shape)
-                    if out is not output:
-                        out[start:stop] = output
-                    self._computed += experts
-                    start, senders = stop, sum(headers.more)
-                    continue
+                opening = open_round(channel, offer, device, patient=not self._steps)
+            if steps and offer and opening.agreed:
+                return steps, offer, opening
             self._agree(channel, None if problem else x.dtype, problem)
-            chosen = None
+
+    def _finish(
+        self, channel: Channel, steps: Steps, offer: Offer, opening: Opening, weights: torch.Tensor
+    ) -> torch.Tensor:
+        """The output for the tokens of the offer."""
+        if opening.is_small:
+            returned = small.finish(channel, self._placement, steps, offer, opening)
+        else:
+            returned = waves.finish(channel, self._placement, steps, offer, opening, self._options.waves)
+        self._computed.extend(returned.computed)
+        return steps.combine(returned.rows, steps.on_device(returned.positions.reshape(offer.ids.shape)), weights)
+
+    def _run(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """Rounds go on until no rank has tokens left."""
+        channel = channel_of(self.group)
+        start, senders, out = 0, channel.ranks, x
+        self._computed.clear()
+        while senders:
+            steps, offer, opening = self._open(channel, x, ids, weights, start, senders)
+            stop = start + offer.header.tokens
+            with channel.in_step():
+                output = self._finish(channel, steps, offer, opening, weights[start:stop])
+                if start == 0:
+                    out = output.new_empty(x.shape) if offer.header.more else output
+                if out is not output:
+                    out[start:stop] = output
+            start, senders = stop, sum(opening.headers.more)
         return out
 
     def forward(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
@@ -170,29 +185,3 @@ class _ForwardOnly(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> NoReturn:
         raise NotImplementedError("ExpertParallel has no gradients; use mxtile.nn.Experts in one process to train")
-
-
-def _named(format: Format | None) -> str:
-    return (
-        f"{format} in blocks of {format.block} with {format.scale.name} scales"
-        if format and format.scale
-        else str(format)
-    )
-
-
-def _facts(
-    w: ExpertWeights, back: Format | None, dtype: torch.dtype | None, waves: int | None, buffer_bytes: int, number: int
-) -> dict[str, object]:
-    return {
-        "which layer they call, counted from the first one made": number,
-        "the hidden size": w.down.shape[1],
-        "the intermediate size": w.down.shape[2],
-        "the weights' formats": [_named(w.gate_up.format), _named(w.down.format)],
-        "input_format": [_named(format) for format in w.input_formats],
-        "which biases there are": [bias is not None for bias in (w.gate_up_bias, w.down_bias)],
-        "activation": repr(w.activation),
-        "x's dtype": str(dtype),
-        "return_format": _named(back),
-        "waves": waves,
-        "buffer_bytes": buffer_bytes,
-    }

@@ -1,6 +1,7 @@
 """Which rank holds each expert, and in which order a rank's routes leave."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from mxtile.parallel.channel import channel_of
 
 SLICES = 8  # of each rank's experts; a wave is one or more of them
+ROUTES, ROWS = 0, 1  # along the middle axis of counts
 
 
 def share(num_experts: int, group: "dist.ProcessGroup | None" = None) -> range:
@@ -38,17 +40,26 @@ class Placement:
     """
 
     def __init__(self, sizes: Sequence[int]) -> None:
-        self.ranks, self.experts, self.starts = len(sizes), sum(sizes), np.cumsum([0, *sizes])
-        self._owners = owners = np.repeat(np.arange(self.ranks), sizes)
-        self._local = np.arange(self.experts) - self.starts[owners]
+        self.ranks, self.experts, self._starts = len(sizes), sum(sizes), [0, *accumulate(sizes)]
+        owners = np.repeat(np.arange(self.ranks), sizes)
+        self._owners = np.append(owners, self.ranks)  # ids of -1 and of E both name the last entry
+        self._local = np.arange(self.experts) - np.array(self._starts)[owners]
         held = np.array(sizes)[owners, None]
         slices = (self._local[:, None] * SLICES + np.arange(SLICES) * (held < SLICES)) // held
         self._cells = owners[:, None] * SLICES + slices  # by expert, and token modulo SLICES
 
+    def run(self, rank: int) -> range:
+        """Its experts."""
+        return range(self._starts[rank], self._starts[rank + 1])
+
+    def owners(self, ids: np.ndarray) -> np.ndarray:
+        """The rank of each id, or the number of ranks where it names no expert."""
+        return self._owners[ids]
+
     def _routes(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The slot, token and expert of each."""
         flat = ids.ravel()
-        slots = ((flat >= 0) & (flat < self.experts)).nonzero()[0]
+        slots = (self.owners(flat) < self.ranks).nonzero()[0]
         return slots, slots // max(ids.shape[1], 1), flat[slots]
 
     def fitting(self, ids: np.ndarray, limit: int, senders: int) -> int:
@@ -61,7 +72,7 @@ class Placement:
             return len(ids)
         ids = ids[: limit // ids.shape[1]]
         _, tokens, experts = self._routes(ids)
-        owners = self._owners[experts]
+        owners = self.owners(experts)
         counts = np.bincount(owners)
         first_too_many = (counts.cumsum() - counts + quota)[counts > quota]
         return max(1, int(tokens[owners.argsort(kind="stable")[first_too_many]].min(initial=len(ids))))
@@ -78,6 +89,6 @@ class Placement:
         routes[:, 0] = leads.searchsorted(first[pair]) - owners[leads].searchsorted(owners)
         routes[:, 1] = self._local[experts]
         counts = np.empty((self.ranks, 2, SLICES), np.int64)
-        for kind, counted in enumerate((cells, cells[leads])):
+        for kind, counted in ((ROUTES, cells), (ROWS, cells[leads])):
             counts[:, kind] = np.bincount(counted, minlength=self.ranks * SLICES).reshape(-1, SLICES)
         return Manifest(tokens[leads], slots, routes, counts)

@@ -1,5 +1,8 @@
 """The arithmetic between the transfers, for one type of token."""
 
+from typing import NamedTuple
+
+import numpy as np
 import torch
 
 from mxtile.formats import Format
@@ -7,6 +10,14 @@ from mxtile.ops.backends import backend
 from mxtile.parallel.wire import Wire
 from mxtile.problems import ExpertWeights
 from mxtile.tensor import QuantizedTensor
+
+
+class Returned(NamedTuple):
+    """What a round leaves on a rank."""
+
+    rows: torch.Tensor  # the outputs of its routes, as they travelled
+    positions: np.ndarray  # of each slot among those, or -1
+    computed: list[torch.Tensor]  # the local expert of each route that it computed, for any rank
 
 
 class Steps:
@@ -21,6 +32,9 @@ class Steps:
         x = torch.zeros(1, self.hidden, dtype=dtype, device=self.device)
         first = x.new_zeros(1, 1, dtype=torch.int64)
         self.combine(self.compute(self.tokens.encode(x), first[0]), first, x[:, :1])
+
+    def on_device(self, array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(array).to(self.device)
 
     def compute(self, rows: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
         """The output of one local expert for each row, ready to travel back."""

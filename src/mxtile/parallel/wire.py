@@ -28,6 +28,8 @@ class Wire:
 
     def encode(self, x: torch.Tensor) -> torch.Tensor:
         """[T, width] to uint8 [T, row_bytes]."""
+        if not len(x):
+            return x.new_empty(0, self.row_bytes, dtype=torch.uint8)
         # As matrices of one row, so that each has a global scale of its own.
         parts = quantize(x.unsqueeze(1), self.format).tensors() if self.format else [x.resolve_neg()]
         if len(parts) == 1 and parts[0].nbytes == len(x) * self.row_bytes and parts[0].is_contiguous():

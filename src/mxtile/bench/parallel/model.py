@@ -12,8 +12,8 @@ import torch
 from mxtile.bench.workload import Sizes
 from mxtile.formats import Format, get_format
 from mxtile.formats.presets import AUTO_INT8
-from mxtile.parallel.exchange import in_waves, wave_count
 from mxtile.parallel.placement import Placement
+from mxtile.parallel.waves import in_waves, wave_count
 from mxtile.parallel.wire import ROUTE_BYTES, Wire
 
 
