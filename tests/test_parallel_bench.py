@@ -7,6 +7,7 @@ import pytest
 
 from mxtile.bench import parallel
 from mxtile.bench.parallel import link, model
+from mxtile.bench.workload import LAYERS
 
 TINY = {"layer": "64,64,4,2", "tokens": 64, "megabits": (1000,)}
 
@@ -15,7 +16,7 @@ TINY = {"layer": "64,64,4,2", "tokens": 64, "megabits": (1000,)}
 def test_the_model_counts_the_bytes_that_probability_gives(ranks):
     reached = 1 - math.comb(256 - 256 // ranks, 8) / math.comb(256, 8)
     want = (ranks - 1) * (reached * (7168 + 7168 // 64 * 4) + 8 / ranks * (8 + 2 * 7168))
-    assert model.traffic(parallel.DEEPSEEK_V3, ranks, 100, 1e9).total == pytest.approx(100 * want, rel=0.01)
+    assert model.traffic(LAYERS["deepseek-v3"], ranks, 100, 1e9).total == pytest.approx(100 * want, rel=0.01)
 
 
 def test_the_model_hides_all_but_the_first_and_last_transfers():

@@ -13,6 +13,7 @@ import mxtile
 from mxtile.bench.workload import LAYERS, Batch, Run, Sizes
 from mxtile.ops import backends
 from mxtile.schedule import Schedule
+from mxtile.schedule.tiles import count
 from mxtile.tensor import QuantizedTensor
 
 Facts = dict[str, object]
@@ -26,7 +27,7 @@ class Suite(NamedTuple):
     batches: int  # of few tokens, so that no expert stays in the cache
     dense: tuple[tuple[int, int, int], ...]  # M, N, K
     grouped: tuple[tuple[int, int, int, int], ...]  # groups, rows of each, N, K
-    long_k: int
+    stream_k: tuple[int, int]  # M, K
     stream_bytes: int
 
 
@@ -37,10 +38,10 @@ _FULL = Suite(
     batches=8,
     dense=((4096, 7168, 16384), (4096, 4096, 7168), (4096, 7168, 2048), (64, 7168, 16384)),
     grouped=((8, 4096, 4096, 7168), (8, 4096, 7168, 2048)),
-    long_k=16384,
+    stream_k=(7 * 128, 16384),
     stream_bytes=2 << 30,
 )
-_TINY = Suite({"tiny": Sizes(64, 32, 2, 1)}, (1,), 20, 1, ((16, 64, 128),), ((2, 16, 64, 128),), 256, 1 << 10)
+_TINY = Suite({"tiny": Sizes(64, 32, 2, 1)}, (1,), 20, 1, ((16, 64, 128),), ((2, 16, 64, 128),), (16, 256), 1 << 10)
 
 
 def _timer(work: Work, device: torch.device, captured: bool) -> Callable[[], float]:
@@ -78,7 +79,8 @@ def _error(got: torch.Tensor, want: torch.Tensor) -> str:
 
 def _bf16_layer(
     gate_up: torch.Tensor, down: torch.Tensor, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
-) -> Any:
+) -> torch.Tensor:
+    """The baseline: PyTorch's own grouped products, on dequantized weights."""
     experts, order = ids.flatten().sort()
     ends = torch.searchsorted(experts, torch.arange(len(down), device=x.device), right=True, out_int32=True)
     gate, up = torch._grouped_mm(x[order // ids.shape[1]], gate_up.mT, ends).chunk(2, -1)
@@ -105,8 +107,7 @@ def _over(layer: Run, batches: list[Batch]) -> None:
 
 def _moe(suite: Suite, sizes: Sizes, bandwidth: float, device: torch.device, rounds: int) -> Iterator[tuple[str, str]]:
     hidden, inter, experts, top_k = sizes
-    matrices = [_random("mxfp4", (experts, n, k), device) for n, k in ((2 * inter, hidden), (hidden, inter))]
-    gate_up, down = matrices
+    gate_up, down = (_random("mxfp4", (experts, n, k), device) for n, k in ((2 * inter, hidden), (hidden, inter)))
     theirs: Run = partial(_bf16_layer, gate_up.dequantize(torch.bfloat16), down.dequantize(torch.bfloat16))
     ours: dict[str, Run] = {
         inputs: mxtile.nn.Experts(gate_up, down, input_format=inputs) for inputs in ("auto", "bf16")
@@ -123,24 +124,33 @@ def _moe(suite: Suite, sizes: Sizes, bandwidth: float, device: torch.device, rou
             yield f"{tokens} tokens, {inputs} inputs", f"{speed}, {_error(layer(*batches[0]), theirs(*batches[0]))}"
 
 
+def _fp8_operands(groups: int, m: int, n: int, k: int, device: torch.device) -> tuple[QuantizedTensor, QuantizedTensor]:
+    return _random("fp8_block", (groups * m, k), device, block=(1, 128)), _random("fp8_block", (groups, n, k), device)
+
+
+def _fp8_result(work: Callable[[], Any], a: QuantizedTensor, w: QuantizedTensor, rounds: int, captured: bool) -> str:
+    (seconds,) = _race([work], a.device, rounds, captured)
+    flops, read = 2 * a.numel() * w.shape[1] / seconds, (a.nbytes + w.nbytes) / seconds
+    error = _error(work()[-16:], a[-16:].dequantize() @ w[-1].dequantize().T)
+    return f"{1e6 * seconds:.1f} µs, {flops / 1e12:.0f} TFLOP/s, {read / 1e9:.0f} GB/s, {error}"
+
+
 def _block_fp8(suite: Suite, device: torch.device, rounds: int) -> Iterator[tuple[str, str]]:
-    for groups, m, n, k in (*((0, *shape) for shape in suite.dense), *suite.grouped):
-        a = _random("fp8_block", (max(groups, 1) * m, k), device, block=(1, 128))
-        w = _random("fp8_block", (max(groups, 1), n, k), device)
+    for m, n, k in suite.dense:
+        a, w = _fp8_operands(1, m, n, k, device)
         work = partial(mxtile.matmul, a, w[0].mT, out_dtype=torch.bfloat16)
-        if groups:
-            work = partial(mxtile.grouped_matmul, a, w, [m] * groups, out_dtype=torch.bfloat16)
-        # A grouped product sends its table of groups from the host, which a graph cannot capture.
-        (seconds,) = _race([work], device, rounds, captured=not groups)
-        error = _error(work()[-16:], a[-16:].dequantize() @ w[-1].dequantize().T)
-        rates = f"{2 * len(a) * n * k / seconds / 1e12:.0f} TFLOP/s, {(a.nbytes + w.nbytes) / seconds / 1e9:.0f} GB/s"
-        yield f"{f'{groups} groups of ' if groups else ''}{m}×{n}×{k}", f"{1e6 * seconds:.1f} µs, {rates}, {error}"
+        yield f"{m}×{n}×{k}", _fp8_result(work, a, w, rounds, captured=True)
+    for groups, m, n, k in suite.grouped:
+        a, w = _fp8_operands(groups, m, n, k, device)
+        work = partial(mxtile.grouped_matmul, a, w, [m] * groups, out_dtype=torch.bfloat16)
+        # It sends its table of groups from the host, which a graph cannot capture.
+        yield f"{groups} groups of {m}×{n}×{k}", _fp8_result(work, a, w, rounds, captured=False)
 
 
 def _stream_k(suite: Suite, processors: int, device: torch.device, rounds: int) -> Iterator[tuple[str, str]]:
     """A few tiles more than a wave. The named schedules are free to avoid that by choosing other tiles."""
-    m, n, k = 7 * 128, (processors // 7 + 1) * 128, suite.long_k
-    m, n = (m, n) if device.type == "cuda" else (16, 128)
+    m, k = suite.stream_k
+    n = (processors // count(m, 128) + 1) * 128
     a, w = (torch.randn(rows, k, dtype=torch.bfloat16, device=device) for rows in (m, n))
     fixed = [Schedule((128, 128), split_k=split, workers=processors) for split in (None, "tail")]
     schedules: list[Schedule | str] = [*fixed, "data_parallel", "stream_k"]

@@ -1,17 +1,12 @@
-"""Two processes of one thread, and the contenders that they run together."""
+"""The contenders, as each of two ranks of one thread runs them."""
 
 import os
 import socket
-import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from datetime import timedelta
 from functools import partial
-from multiprocessing import get_context
 from statistics import median
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -76,13 +71,13 @@ class Rank:
         os.environ["GLOO_SOCKET_IFNAME"] = link.INTERFACE
         self.runs[True] = self._contenders(True)
 
-    def start(self, tokens: int) -> None:
-        """This many on both ranks together."""
+    def draw(self, tokens: int) -> None:
+        """Batches of this many tokens, on both ranks together."""
         self.batches = self.layer.batches(tokens)
         self.halves = [[part.tensor_split(RANKS)[self.rank] for part in batch] for batch in self.batches]
 
-    def exact(self, slow: bool) -> bool:
-        """Warm every contender up, and say whether those that should give the bits of one rank do."""
+    def warm(self, slow: bool) -> bool:
+        """Run every contender, and say whether those that should give the bits of one rank do."""
         want = self.whole(*self.batches[0]).tensor_split(RANKS)[self.rank]
         outputs = {name: run(*self.halves[0]) for name, run in self.runs[slow].items()}
         return all(torch.equal(got, want) for name, got in outputs.items() if name != NARROW)
@@ -90,8 +85,8 @@ class Rank:
     def weight_bytes(self) -> int:
         return self.local.gate_up.nbytes + self.local.down.nbytes
 
-    def round(self, contender: str, slow: bool) -> float:
-        """The median seconds of a call, on whichever rank took longer."""
+    def seconds(self, contender: str, slow: bool) -> float:
+        """The median of a call, on whichever rank took longer."""
         times = torch.zeros(len(self.batches), dtype=torch.float64)
         dist.barrier()
         for i, (batch, half) in enumerate(zip(self.batches, self.halves)):
@@ -106,26 +101,3 @@ class Rank:
 
     def stop(self) -> None:
         dist.destroy_process_group()
-
-
-_here: list[Rank] = []
-
-
-def _in_worker(rank: int, method: str, *arguments: Any) -> Any:
-    return getattr(_here[0], method)(*arguments) if _here else _here.append(Rank(rank, *arguments))
-
-
-@contextmanager
-def started(name: str) -> Iterator[Callable[..., Any]]:
-    """Gives a function that calls a method of `Rank` by name on both, and returns the first one's answer."""
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        workers = [stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"))) for _ in range(RANKS)]
-
-        def ask(*request: Any) -> Any:
-            futures = [worker.submit(_in_worker, rank, *request) for rank, worker in enumerate(workers)]
-            first, _ = (future.result() for future in futures)
-            return first
-
-        ask("__init__", name, f"{folder}/store")
-        yield ask
-        ask("stop")
