@@ -81,7 +81,7 @@ def matmul(p: Matmul) -> torch.Tensor | QuantizedTensor:
     if p.ends is not None:
         heights = tuple(stop - start for start, stop in pairwise([0, *p.ends]))
         shape, filled = Shape(max(heights), n, k, 1, heights), sum(heights)
-    plan = planning.choose(kind, shape if filled else Shape(1, n, k), p.schedule, not p.keep_order)
+    plan = planning.choose(kind, shape if filled else Shape(1, n, k), p.schedule)
     out, run = _allocate(p, plan, n, filled)
 
     if filled:

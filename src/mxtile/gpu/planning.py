@@ -90,8 +90,8 @@ def _priced(kind: Kind, shape: Shape, given: Schedule | None, may_split: bool) -
 
 
 @lru_cache(4096)
-def choose(kind: Kind, shape: Shape, schedule: Schedule | None, may_split: bool) -> Plan:
-    cycles = _priced(kind, shape, schedule, may_split)
+def choose(kind: Kind, shape: Shape, schedule: Schedule | None) -> Plan:
+    cycles = _priced(kind, shape, schedule, may_split=True)
     return min(cycles, key=cycles.__getitem__)
 
 
@@ -115,7 +115,7 @@ def choose_layer(
     """For a MoE layer's two products, which share their rows of tiles. Only the GPU knows the real groups."""
     groups = _typical_groups(experts, routes)
     firsts, seconds = (
-        _priced(kind, Shape(max(groups), n, k, 1, groups), _in_outputs(schedule or _WHOLE, kind), False)
+        _priced(kind, Shape(max(groups), n, k, 1, groups), _in_outputs(schedule or _WHOLE, kind), may_split=False)
         for kind, n, k in zip(kinds, (inter, hidden), (hidden, inter))
     )
     given = schedule is not None and schedule.tile is not None
