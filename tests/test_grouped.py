@@ -125,6 +125,19 @@ def test_the_epilogue_alone(backend):
     assert_rows_close(mxtile.dequant_swiglu(floats), silu_mul(floats.double()), 2**-8)
 
 
+@pytest.mark.parametrize("counts", [None, [100, 0, 150]], ids=["whole", "groups"])
+@pytest.mark.parametrize("format", ["int8", "mxfp4", "nvfp4", "fp8_block", "bf16"])
+def test_the_epilogue_alone_requantizes_as_quantizing_afterwards(format, counts, backend):
+    n = sized(2 * 1101, 2 * 45)
+    acc, groups = torch.randint(-999, 999, (2, 131, n), dtype=torch.int32), (3,) * bool(counts)
+    arguments = acc, torch.rand(2, 131), torch.rand(*groups, n) / 99, torch.randn(*groups, n)
+    got = mxtile.dequant_swiglu(*arguments, counts=counts, out_format=format)
+    want = mxtile.quantize(mxtile.dequant_swiglu(*arguments, counts=counts), format)
+    assert got.shape == want.shape
+    for ours, theirs in zip(got.tensors(), want.tensors(), strict=True):
+        assert torch.equal(raw(ours), raw(theirs))
+
+
 X, W = torch.ones(5, 8), torch.ones(2, 6, 8)
 
 

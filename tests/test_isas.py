@@ -14,7 +14,7 @@ from conftest import guarded
 import mxtile
 from mxtile.cpu import isa, machine
 from mxtile.cpu.jit import compiler
-from mxtile.cpu.kernels import mainloop, pairing
+from mxtile.cpu.kernels import mainloop, pairing, quantize
 from mxtile.formats.elements import BF16, E2M1, E8M0, FP32, INT8
 from mxtile.formats.strips import Encoding
 
@@ -87,10 +87,15 @@ def test_a_moe_layer(input_format):
     assert torch.equal(layer(*(t[5:6] for t in batch)), got[5:6])
 
 
-def assembly(chosen, triple, a):
-    target = compiler.target(chosen.features, triple)
-    pair = pairing.pair(chosen, a, Encoding(E2M1, E8M0, 32), 4096)
-    return target.emit_assembly(compiler.optimize(compiler.emit(mainloop.multiply, chosen, pair, False, 16), target))
+def named(name):
+    return next(each for each in (*isa.X86, *isa.ARM) if each.name == name)
+
+
+def assembly(emitter, chosen, *constants):
+    if chosen in isa.X86 and not machine.IS_X86:
+        pytest.skip("LLVM for Arm is built without x86")
+    target = compiler.target(chosen.features, f"{'x86_64' if chosen in isa.X86 else 'aarch64'}-unknown-linux-gnu")
+    return target.emit_assembly(compiler.optimize(compiler.emit(emitter, chosen, *constants), target))
 
 
 @pytest.mark.parametrize(
@@ -106,12 +111,20 @@ def assembly(chosen, triple, a):
     ],
 )
 def test_code_for_any_processor_has_its_dot_and_nothing_newer(name, inputs, wanted, banned):
-    chosen = next(each for each in (*isa.X86, *isa.ARM) if each.name == name)
-    triple = f"{'x86_64' if chosen in isa.X86 else 'aarch64'}-unknown-linux-gnu"
-    if triple.startswith("x86") and not machine.IS_X86:
-        pytest.skip("LLVM for Arm is built without x86")
-    code = assembly(chosen, triple, Encoding(INT8, FP32, 64) if inputs == "int8" else Encoding(BF16))
+    a = Encoding(INT8, FP32, 64) if inputs == "int8" else Encoding(BF16)
+    pair = pairing.pair(named(name), a, Encoding(E2M1, E8M0, 32), 4096)
+    code = assembly(mainloop.multiply, named(name), pair, False, 16)
     assert re.search(wanted, code) and not re.search(banned, code)
+
+
+@pytest.mark.parametrize("name", ["avx512bw", "avx512_bf16", "neon"])
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp8", "nvfp4", "int4", "hif8"])
+def test_conversions_for_any_processor_call_no_library(name, format):
+    """The loader links memcpy and its like, and nothing else."""
+    encoding = mxtile.QuantizedTensor.empty(mxtile.get_format(format), (2, 256), "meta").encoding
+    code = assembly(quantize.quantize, named(name), BF16, encoding, quantize.Recipe())
+    code += assembly(quantize.dequantize, named(name), encoding, BF16)
+    assert not re.search(r"\b(__\w+|round\w*f|rintf|fmaf)\b", code)
 
 
 def test_the_choice_follows_what_is_allowed(monkeypatch):

@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from conftest import at_page_end, sized
+from conftest import at_page_end, guarded, sized
 from oracle import QUANTIZED, dense, raw
 from torchao.prototype.mx_formats.config import ScaleCalculationMode
 from torchao.prototype.mx_formats.mx_tensor import to_mx
@@ -52,9 +52,23 @@ CASES = [
     ("mxfp4", {"block": (32, 32), "rule": "mse"}),
     ("nvfp4", {"block": (16, 16)}),
     ("int4", {"zero_points": True}),
+    ("int8", {"zero_points": True, "block": (1, 16), "scale_dtype": torch.float16}),
+    ("int8", {"zero_points": True, "block": (8, 40)}),
     ("int4", {"scale_dtype": torch.bfloat16}),
     ("fp8_block", {"scale_dtype": torch.float8_e8m0fnu, "rule": "ceil"}),
 ]
+
+
+def assert_same_as_reference(x, format, options, monkeypatch):
+    q = mxtile.quantize(at_page_end(x), format, **options)
+    values = guarded(q).dequantize(x.dtype)
+    if x.dtype == torch.float32:
+        torch.testing.assert_close(values, dense(q).float(), rtol=2e-7, atol=1e-44, equal_nan=True)
+    monkeypatch.setenv("MXTILE_BACKEND", "reference")
+    want = mxtile.quantize(x, format, **options)
+    for ours, theirs in zip(q.tensors(), want.tensors(), strict=True):
+        assert torch.equal(raw(ours.reshape(-1)), raw(theirs.reshape(-1)))
+    torch.testing.assert_close(values, want.dequantize(x.dtype), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(("format", "options"), CASES, ids=str)
@@ -67,15 +81,17 @@ def test_back_ends_give_the_same_bytes(format, options, monkeypatch, kernels):
         x[1, 3].sign() * 1e-39,
         x[1, 4].sign() * 3e38,
     )
-    x = at_page_end(x)
-    q = mxtile.quantize(x, format, **options)
-    values = q.dequantize()
-    torch.testing.assert_close(values, dense(q).float(), rtol=2e-7, atol=1e-44, equal_nan=True)
-    monkeypatch.setenv("MXTILE_BACKEND", "reference")
-    want = mxtile.quantize(x, format, **options)
-    assert torch.equal(raw(q.scales), raw(want.scales))
-    assert torch.equal(raw(q.codes), raw(want.codes))
-    torch.testing.assert_close(values, want.dequantize(), rtol=0, atol=0, equal_nan=True)
+    assert_same_as_reference(x, format, options, monkeypatch)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("format", "options"), CASES, ids=str)
+def test_every_16_bit_value(format, options, dtype, monkeypatch):
+    """In order, then among values of nearly their own size, then among those of any size."""
+    every = torch.arange(1 << 16)
+    orders = [(every + spread * torch.rand(1 << 16)).argsort() for spread in (0, 1 << 9, 1 << 12, 1 << 16)]
+    x = torch.cat(orders).to(torch.int16).view(dtype)
+    assert_same_as_reference(x[: 60 * 4369].view(60, -1), format, options, monkeypatch)
 
 
 @pytest.mark.parametrize(("format", "options"), CASES, ids=str)

@@ -12,7 +12,7 @@ from mxtile.tensor import QuantizedTensor
 
 
 class Quantization(NamedTuple):
-    """Scales that are given are used as they are. A two-level format always comes with its global scale."""
+    """What is given is used as it is. A two-level format that is given no scale gets a global one for each matrix."""
 
     format: Format
     rule: str = "floor"
@@ -20,6 +20,11 @@ class Quantization(NamedTuple):
     scales: torch.Tensor | None = None
     zero_points: torch.Tensor | None = None
     global_scale: torch.Tensor | None = None
+    asymmetric: bool = False  # whether to choose zero points too
+
+    @property
+    def lacks_global_scale(self) -> bool:
+        return self.format.two_level and self.scales is None and self.global_scale is None
 
 
 class Finish(NamedTuple):
@@ -77,6 +82,11 @@ class Backend(Protocol):
     def finish(
         self, sums: torch.Tensor, row_scales: torch.Tensor | None, column_scales: torch.Tensor | None, how: Finish
     ) -> torch.Tensor: ...
+
+    def finish_quantized(
+        self, sums: torch.Tensor, row_scales: torch.Tensor | None, column_scales: torch.Tensor | None, how: Finish
+    ) -> QuantizedTensor:
+        """What `quantize` makes of the float32 outputs of sums [..., M, N]. `how.out` is a format with scales."""
 
     def linear(self, w: QuantizedTensor, dtype: torch.dtype, biased: bool, input_format: Format | None) -> Linear:
         """A function of inputs [..., K] that are not empty, and a contiguous float32 bias or None."""

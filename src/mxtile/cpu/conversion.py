@@ -1,7 +1,9 @@
 """Quantizing, dequantizing, packing, and the epilogue alone. Tensors have two axes or more, and are not transposed."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
+from typing import NamedTuple
 
 import torch
 
@@ -12,18 +14,35 @@ from mxtile.cpu.jit.compiler import driver, kernel
 from mxtile.cpu.jobs import HEADER, Blocking, PackJob, RowsJob
 from mxtile.cpu.kernels import quantize as kernels
 from mxtile.cpu.kernels.finish import Epilogue, finish_rows
+from mxtile.cpu.kernels.maxima import finite_maxima
+from mxtile.cpu.kernels.quantize import Recipe
+from mxtile.cpu.kernels.rows import LANES
 from mxtile.cpu.memory import Record, allocate, scratch
-from mxtile.cpu.operands import Owners
+from mxtile.cpu.operands import NO_ROWS, Owners
+from mxtile.cpu.records import Rows
 from mxtile.epilogue import Activation
-from mxtile.formats.elements import E8M0, FP32
-from mxtile.formats.strips import STRIP, ceil_div
+from mxtile.formats import Format
+from mxtile.formats.elements import FP32, Element
+from mxtile.formats.strips import LINE, STRIP, ceil_div, round_up
 from mxtile.problems import Finish, Quantization
 from mxtile.reference import scales
+from mxtile.reference.products import then_quantize
 from mxtile.tensor import PackedTensor, QuantizedTensor
 from mxtile.tensor.dtypes import FLOATS, PLAIN
 from mxtile.tensor.relayout import transposable
 
 _WIDEST = 1 << 16  # values in a work item, where a row can be divided
+_ANY_PIECE = 64  # a multiple of the values that any kernel converts at once
+_TALLEST = 256  # rows in a block whose scale the kernel chooses
+_FLOATS_HELD = 4096  # outputs of an epilogue that wait to be quantized, in the first cache
+
+
+class _Source(NamedTuple):
+    """Rows to convert. With an `epilogue` kernel they are sums, and the conversion reads its float32 outputs."""
+
+    shape: tuple[int, ...]
+    rows: Rows[int]
+    epilogue: int = 0
 
 
 def _empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -33,71 +52,123 @@ def _empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     return allocate(size).view(dtype).view(*shape)
 
 
-def _run(name: str, job: tuple, values: int) -> None:
+def _run(name: str, job: tuple, values: int, thread_bytes: int = 0) -> None:
     if values:
-        code, space = driver(name, isas.current()), scratch.reserve(HEADER)
+        threads = min(torch.get_num_threads(), ceil_div(values, 1 << 15))
+        code, space = driver(name, isas.current()), scratch.reserve(HEADER + threads * thread_bytes)
         space.post(job)
-        team.run(code, space.address, min(torch.get_num_threads(), ceil_div(values, 1 << 15)))
+        team.run(code, space.address, threads)
 
 
-def _convert(
-    code: int, source: QuantizedTensor | torch.Tensor, target: QuantizedTensor | torch.Tensor, unit: int
-) -> None:
-    """Rows may be divided at even multiples of `unit`."""
-    owners: Owners = []
-    ends = [
-        operands.plain_rows(t, owners) if isinstance(t, torch.Tensor) else operands.rows_of(t, owners)
-        for t in (source, target)
-    ]
+def _convert(code: int, source: _Source, target: Rows[int], unit: int = 0, band: int = 0) -> None:
+    """Rows may be divided at even multiples of `unit`, if that is not 0. Each `band` of them goes in one call."""
     rows, columns = prod(source.shape[:-1]), source.shape[-1]
-    width = min(columns, ceil_div(_WIDEST, 2 * unit) * 2 * unit)
-    _run("rows", RowsJob(code, rows, columns, width, *ends), rows * columns)
+    width = min(columns, round_up(_WIDEST, 2 * unit)) if unit and not source.epilogue else columns
+    step = (band or ceil_div(_FLOATS_HELD, columns)) if source.epilogue else 0
+    float_bytes = round_up(4 * columns, LINE) | LINE  # a power of two would crowd a few cache sets
+    job = RowsJob(code, rows, columns, width, source.rows, target, band, source.epilogue, step, float_bytes)
+    _run("rows", job, rows * columns, step * float_bytes)
+
+
+def _kernel_chooses(how: Quantization, shape: Sequence[int]) -> bool:
+    """It picks the scales of blocks that start on a byte and fit the cache."""
+    format, (height, width) = how.format, how.format.extent(*shape[-2:])
+    if how.scales is not None or (format.element.bits == 4 and width % 2 and width < shape[-1]):
+        return False
+    if how.asymmetric and how.global_scale is not None:
+        return False
+    by_row = how.global_scale is not None and how.global_scale.ndim > len(shape) - 2
+    return height == 1 or (height <= _TALLEST and width >= LANES and how.rule != "mse" and not by_row)
+
+
+def _global_scale(source: _Source, element: Element, format: Format) -> torch.Tensor:
+    by_row = torch.empty(source.shape[:-1], dtype=torch.float32, device="cpu")
+    _convert(
+        kernel(finite_maxima, isas.current(), element), source, NO_ROWS._replace(codes=by_row.data_ptr(), stride=4)
+    )
+    return scales.global_scale_for(format, by_row.amax(-1))
+
+
+@lru_cache(1024)
+def _planes(format: Format, shape: tuple[int, ...]) -> list[tuple[torch.Size, torch.dtype]]:
+    return [(t.shape, t.dtype) for t in QuantizedTensor.empty(format, shape, "meta").tensors()]
+
+
+def _quantize(source: _Source, element: Element, how: Quantization) -> QuantizedTensor:
+    """Given scales must already be NaN for blocks that are not finite."""
+    format, shape, given = how.format, source.shape, how.scales is not None
+    codes, grid = _planes(format, shape)
+    q = QuantizedTensor(
+        format,
+        shape,
+        _empty(*codes),
+        how.scales if given else _empty(*grid),
+        _empty(grid[0], torch.int8) if how.asymmetric else how.zero_points,
+        _global_scale(source, element, format) if how.lacks_global_scale else how.global_scale,
+    )
+    height, width = (1, _ANY_PIECE) if given else format.extent(*shape[-2:])
+    recipe = Recipe("given" if given else how.rule, how.rounding, tall=height > 1)
+    owners: Owners = []
+    code = kernel(kernels.quantize, isas.current(), element, q.encoding, recipe)
+    _convert(code, source, operands.rows_of(q, owners), width, height if recipe.tall else 0)
+    return q
 
 
 def quantize(x: torch.Tensor, how: Quantization) -> QuantizedTensor:
-    format = how.format
     if not x.numel():
         return reference.quantize(x, how)
-    q, rule, (height, width) = (
-        QuantizedTensor.empty(format, x.shape, "cpu", how.global_scale),
-        how.rule,
-        format.extent(*x.shape[-2:]),
-    )
-    q = q.holding([_empty(q.codes.shape, q.codes.dtype), *q.tensors()[1:]])
-    # The kernel picks the scales of blocks that lie in one row and start on a byte.
-    in_row = height == 1 and (format.element.bits == 8 or width % 2 == 0 or width == x.shape[-1])
-    if how.scales is not None or not in_row or not (format.scale in (E8M0, FP32) or format.two_level):
-        q = QuantizedTensor(format, x.shape, q.codes, scales.choose(x, how), how.zero_points, how.global_scale)
-        rule, width = "given", 64
-    code = kernel(kernels.quantize, isas.current(), FLOATS[x.dtype], q.encoding, rule, how.rounding, False)
-    _convert(code, x, q, width)
-    return q
+    if not _kernel_chooses(how, x.shape):
+        how = scales.settled(x, how)
+        how = how._replace(scales=scales.choose(x, how))
+    owners: Owners = []
+    return _quantize(_Source(x.shape, operands.plain_rows(x, owners)), FLOATS[x.dtype], how)
 
 
 def dequantize(q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
     if dtype not in FLOATS or not q.numel():
         return reference.dequantize(q, dtype)
-    out = _empty(q.shape, dtype)
-    _convert(kernel(kernels.dequantize, isas.current(), q.encoding, FLOATS[dtype]), q.unpack(), out, 64)
+    owners: Owners = []
+    out, code = _empty(q.shape, dtype), kernel(kernels.dequantize, isas.current(), q.encoding, FLOATS[dtype])
+    _convert(code, _Source(q.shape, operands.rows_of(q.unpack(), owners)), operands.plain_rows(out, owners), _ANY_PIECE)
     return out
+
+
+def _finished(
+    sums: torch.Tensor,
+    row_scales: torch.Tensor | None,
+    column_scales: torch.Tensor | None,
+    how: Finish,
+    out: Element,
+    owners: Owners,
+) -> _Source:
+    bias = None if how.bias is None else PLAIN[how.bias.dtype]
+    epilogue = Epilogue(PLAIN[sums.dtype], out, row_scales is not None, column_scales is not None, bias, how.activation)
+    by_row, by_column, offsets = (operands.address(t, owners) for t in (row_scales, column_scales, how.bias))
+    rows = operands.plain_rows(sums, owners)._replace(factors=by_row, scales=by_column, zeros=offsets)
+    return _Source((*sums.shape[:-1], how.columns(sums.shape[-1])), rows, kernel(finish_rows, isas.current(), epilogue))
 
 
 def finish(
     sums: torch.Tensor, row_scales: torch.Tensor | None, column_scales: torch.Tensor | None, how: Finish
 ) -> torch.Tensor:
     assert isinstance(how.out, torch.dtype)
-    rows, columns = len(sums), how.columns(sums.shape[1])
-    out = _empty((rows, columns), how.out)
-    bias = None if how.bias is None else PLAIN[how.bias.dtype]
-    factors = row_scales is not None, column_scales is not None
-    code = kernel(
-        finish_rows, isas.current(), Epilogue(PLAIN[sums.dtype], PLAIN[how.out], *factors, bias, how.activation)
-    )
     owners: Owners = []
-    by_row, by_column, offsets = (operands.address(t, owners) for t in (row_scales, column_scales, how.bias))
-    source = operands.plain_rows(sums, owners)._replace(factors=by_row, scales=by_column, zeros=offsets)
-    _run("rows", RowsJob(code, rows, columns, columns, source, operands.plain_rows(out, owners)), rows * columns)
+    shape, rows, code = _finished(sums, row_scales, column_scales, how, PLAIN[how.out], owners)
+    out = _empty(shape, how.out)
+    _convert(code, _Source(shape, rows), operands.plain_rows(out, owners))
     return out
+
+
+def finish_quantized(
+    sums: torch.Tensor, row_scales: torch.Tensor | None, column_scales: torch.Tensor | None, how: Finish
+) -> QuantizedTensor:
+    """For a global scale the epilogue runs twice, which is faster than keeping its outputs."""
+    assert isinstance(how.out, Format)
+    owners: Owners = []
+    source, quantization = _finished(sums, row_scales, column_scales, how, FP32, owners), Quantization(how.out)
+    if _kernel_chooses(quantization, source.shape):
+        return _quantize(source, FP32, quantization)
+    return then_quantize(finish, quantize)(sums, row_scales, column_scales, how)
 
 
 def pack(q: QuantizedTensor, sections: int) -> QuantizedTensor:

@@ -202,6 +202,10 @@ class RowsJob(NamedTuple):
     width: int  # columns in a work item
     source: Rows[int]
     target: Rows[int]
+    band: int = 0  # rows that share their scales, and so are one item; 0 if each has its own
+    epilogue: int = 0  # a kernel that turns the source into the float32 rows that `kernel` reads
+    step: int = 0  # how many of those a thread holds at once, after the header
+    float_bytes: int = 0  # in each
 
 
 class PackJob(NamedTuple):

@@ -13,7 +13,7 @@ from mxtile.cpu.kernels.finish import Epilogue, finish
 from mxtile.cpu.kernels.mainloop import multiply
 from mxtile.cpu.kernels.pack import pack
 from mxtile.cpu.kernels.pairing import Pairing
-from mxtile.cpu.kernels.quantize import dequantize, quantize
+from mxtile.cpu.kernels.quantize import Recipe, dequantize, quantize
 from mxtile.cpu.kernels.stage import stage
 from mxtile.cpu.memory import Record
 from mxtile.cpu.operands import NO_ROWS, Owners
@@ -35,7 +35,7 @@ def conversion(isa: Isa, source: Encoding, target: Encoding, pairing: Pairing | 
     step = 0
     if source != target:
         step = (
-            kernel(quantize, isa, source.element, target, "floor", "nearest", target.global_scale)
+            kernel(quantize, isa, source.element, target, Recipe(row_global=target.global_scale))
             if target.scale
             else kernel(dequantize, isa, source, target.element)
         )

@@ -10,6 +10,7 @@ from mxtile.gpu.kernels.finish import finish_rows
 from mxtile.gpu.passes import TILE_COLUMNS, make_pass
 from mxtile.problems import Finish, Quantization
 from mxtile.reference import scales
+from mxtile.reference.products import then_quantize
 from mxtile.schedule.tiles import count
 from mxtile.tensor import QuantizedTensor
 from mxtile.tensor.dtypes import FLOATS, bits
@@ -25,7 +26,7 @@ def _kernel_chooses(how: Quantization, height: int, block: int) -> bool:
 
 
 def quantize(x: torch.Tensor, how: Quantization) -> QuantizedTensor:
-    format = how.format
+    format, how = how.format, scales.settled(x, how)
     if not x.numel():
         return reference.quantize(x, how)
     q, rule = QuantizedTensor.empty(format, x.shape, x.device), how.rule
@@ -70,3 +71,6 @@ def finish(
     programs = count(m, rows) * count(n, columns)
     machine.launch(finish_rows, programs, out, sums, sums.stride(0), *vectors, out, m, n, epilogue, rows, columns)
     return out
+
+
+finish_quantized = then_quantize(finish, quantize)

@@ -9,7 +9,6 @@ from mxtile.ops import blanks
 from mxtile.ops.backends import backend
 from mxtile.ops.library import operator
 from mxtile.problems import Quantization
-from mxtile.reference import scales as scale_rules
 from mxtile.tensor import QuantizedTensor, parts
 from mxtile.tensor.dtypes import FLOATS, check_dtype, check_tensor, dtype_of
 from mxtile.tensor.relayout import reshaped
@@ -55,32 +54,28 @@ def quantize(
     if scales is not None:
         format, scales = parts.checked_scales(format, x.shape, scales, x.device)
     _check_rules(format, rule, rounding, given=scales is not None)
-    matrices = torch.atleast_2d(x)
+    matrices = x if x.ndim > 1 else x[None]
 
-    if zero_points is True:
+    if asymmetric := zero_points is True:
         parts.check_has_zero_points(format)
         if scales is not None or format.scale == E8M0:
             raise ValueError("zero_points=True picks float scales too, so it cannot go with given or E8M0 scales")
-        scales, zero_points = scale_rules.asymmetric(format, matrices)
-    elif zero_points is None or zero_points is False:
+    if zero_points is None or isinstance(zero_points, bool):
         zero_points = None
     elif scales is None:
         raise ValueError("given zero_points need given scales; zero_points=True picks both")
     else:
         zero_points = parts.checked_zero_points(format, x.shape, zero_points, x.device)
     global_scale = parts.checked_global_scale(format, x.shape, global_scale, x.device)
-    if global_scale is not None and scales is None and not format.two_level:
+    if global_scale is not None and scales is None and not (format.two_level or asymmetric):
         raise ValueError(f"global_scale needs given scales, or narrow block scales like nvfp4's; got {format}")
-    if global_scale is None and scales is None and format.two_level:
-        global_scale = scale_rules.global_scale(format, matrices)
 
     if format.scale is None:
         q = QuantizedTensor(format, matrices.shape, matrices.to(dtype_of(format.element), copy=True))
     else:
         scales, zero_points = (None if t is None else torch.atleast_2d(t) for t in (scales, zero_points))
-        q = backend(x.device).quantize(
-            matrices, Quantization(format, rule, rounding, scales, zero_points, global_scale)
-        )
+        how = Quantization(format, rule, rounding, scales, zero_points, global_scale, asymmetric)
+        q = backend(x.device).quantize(matrices, how)
     q = reshaped(q, x.shape) if x.ndim == 1 else q
     return q.mT if transposed else q
 

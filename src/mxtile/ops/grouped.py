@@ -18,7 +18,8 @@ from mxtile.ops.moe import SILU
 from mxtile.ops.operands import INDEX_TYPES, Operand, Options, as_quantized, check_activation, output_type
 from mxtile.problems import Finish, Matmul
 from mxtile.schedule.options import Schedule, checked
-from mxtile.tensor.dtypes import FLOATS, PLAIN, check_dtype, check_tensor
+from mxtile.tensor import QuantizedTensor
+from mxtile.tensor.dtypes import FLOATS, PLAIN, bits, check_dtype, check_tensor
 
 Sizes = torch.Tensor | Sequence[int] | None
 
@@ -128,18 +129,36 @@ def dequant_swiglu(
     trains = torch.is_grad_enabled() and any(
         t is not None and t.requires_grad for t in (acc, row_scales, column_scales, bias)
     )
-    finish, sums, pieces = (reference if trains else backend(acc.device)).finish, acc.reshape(rows, n), []
-    for i, (start, stop) in enumerate(pairwise([0, *ends])):
-        scales = (
-            None if row_scales is None else row_scales[start:stop],
-            None if column_scales is None else column_scales[i],
-        )
-        pieces.append(finish(sums[start:stop], *scales, Finish(dtype, None if bias is None else bias[i], activation)))
-    columns = Finish(dtype, activation=activation).columns(n)
+    runner, sums, columns = (
+        reference if trains else backend(acc.device),
+        acc.reshape(rows, n),
+        Finish(out, None, activation).columns(n),
+    )
+
+    def group(i: int, start: int, stop: int, out: torch.dtype | Format) -> tuple[Any, Any, Finish]:
+        by_row = None if row_scales is None else row_scales[start:stop]
+        by_column, offsets = (None if t is None else t[i] for t in (column_scales, bias))
+        return by_row, by_column, Finish(out, offsets, activation)
+
+    shape, runs = (*acc.shape[:-1], columns), list(enumerate(pairwise([0, *ends])))
+    left = rows - max(ends, default=0)
+    if isinstance(out, Format) and out.scale and not out_options and not trains and acc.ndim > 1 and acc.numel():
+        if ends == [rows]:
+            return runner.finish_quantized(acc, *group(0, 0, rows, out))
+        if out.block[0] == 1 and not out.two_level:  # each row is quantized on its own
+            parts = [runner.finish_quantized(sums[a:b], *group(i, a, b, out)) for i, (a, b) in runs if a < b]
+            return _joined([*parts, quantize(acc.new_zeros(left, columns, dtype=dtype), out)], shape)
+    pieces = [runner.finish(sums[a:b], *group(i, a, b, dtype)) for i, (a, b) in runs]
     if ends != [rows]:
-        pieces = [torch.cat([*pieces, acc.new_zeros(rows - max(ends, default=0), columns, dtype=dtype)])]
-    result = pieces[0].view(*acc.shape[:-1], columns)
+        pieces = [torch.cat([*pieces, acc.new_zeros(left, columns, dtype=dtype)])]
+    result = pieces[0].view(shape)
     return quantize(result, out, **(out_options or {})) if isinstance(out, Format) else result
+
+
+def _joined(runs: Sequence[QuantizedTensor], shape: tuple[int, ...]) -> QuantizedTensor:
+    planes = zip(*((q.codes, q.scales) for q in runs))
+    codes, scales = (torch.cat([bits(t) for t in each]).view(each[0].dtype).unflatten(0, shape[:-1]) for each in planes)
+    return QuantizedTensor(runs[0].format, shape, codes, scales)
 
 
 def _by_group(name: str, tensor: torch.Tensor, groups: int, n: int) -> torch.Tensor:

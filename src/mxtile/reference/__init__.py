@@ -2,6 +2,6 @@
 
 from mxtile.reference.conversion import dequantize, pack, quantize
 from mxtile.reference.moe import combine, experts
-from mxtile.reference.products import finish, linear, matmul
+from mxtile.reference.products import finish, finish_quantized, linear, matmul
 
-__all__ = ["combine", "dequantize", "experts", "finish", "linear", "matmul", "pack", "quantize"]
+__all__ = ["combine", "dequantize", "experts", "finish", "finish_quantized", "linear", "matmul", "pack", "quantize"]

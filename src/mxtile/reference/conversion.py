@@ -12,7 +12,7 @@ from mxtile.tensor.relayout import gather, spread
 
 
 def quantize(x: torch.Tensor, how: Quantization) -> QuantizedTensor:
-    format = how.format
+    format, how = how.format, scales.settled(x, how)
     assert format.scale
     chosen = scales.choose(x, how)
     scale = scales.per_value(format, codes.decode(format.scale, chosen), x.shape)

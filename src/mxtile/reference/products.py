@@ -1,6 +1,6 @@
 """Matrix products and their epilogue."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any, cast
 
@@ -9,8 +9,8 @@ import torch
 from mxtile.epilogue import Activation, Math
 from mxtile.formats import Format
 from mxtile.formats.elements import INT8
-from mxtile.problems import Finish, Linear, Matmul
-from mxtile.reference.conversion import dequantize, elements, quantize_rows
+from mxtile.problems import Finish, Linear, Matmul, Quantization
+from mxtile.reference.conversion import dequantize, elements, quantize, quantize_rows
 from mxtile.tensor import QuantizedTensor
 from mxtile.tensor.dtypes import FLOAT_FORMATS
 
@@ -50,6 +50,24 @@ def finish(
     x = activate(x if bias is None else x + bias, how.activation)
     x = x if how.onto is None else x + how.onto
     return x.to(how.out) if how.out == torch.int32 else x.float().to(how.out)
+
+
+def then_quantize(
+    finish: Callable[..., torch.Tensor], quantize: Callable[[torch.Tensor, Quantization], QuantizedTensor]
+) -> Callable[..., QuantizedTensor]:
+    """A back end's `finish_quantized`, as two of its other operators."""
+
+    def both(
+        sums: torch.Tensor, row_scales: torch.Tensor | None, column_scales: torch.Tensor | None, how: Finish
+    ) -> QuantizedTensor:
+        assert isinstance(how.out, Format)
+        floats = finish(sums.flatten(0, -2), row_scales, column_scales, how._replace(out=torch.float32))
+        return quantize(floats.unflatten(0, sums.shape[:-1]), Quantization(how.out))
+
+    return both
+
+
+finish_quantized = then_quantize(finish, quantize)
 
 
 def _matrix(q: QuantizedTensor, index: int) -> QuantizedTensor:

@@ -48,13 +48,25 @@ def _row_amax(x: torch.Tensor) -> torch.Tensor:
 
 def global_scale(format: Format, x: torch.Tensor, by_row: bool = False) -> torch.Tensor:
     """The float32 scale that brings each matrix's (or row's) largest block scale to the top of its type."""
-    assert format.scale
     amax = _row_amax(x)
     if not x.is_cpu or not amax.isfinite().all():  # elsewhere, asking would make the host wait
         amax = _row_amax(x.nan_to_num(0.0, 0.0, 0.0))
     amax = F.pad(amax, (0, 0 if by_row else 1)).float()
-    scale = _over(amax if by_row else amax.amax(-1), format.element.max * format.scale.max)
+    return global_scale_for(format, amax if by_row else amax.amax(-1))
+
+
+def global_scale_for(format: Format, amax: torch.Tensor) -> torch.Tensor:
+    assert format.scale
+    scale = _over(amax, format.element.max * format.scale.max)
     return torch.where(scale > 0, scale, 1.0)
+
+
+def settled(x: torch.Tensor, how: Quantization) -> Quantization:
+    """With any zero points and global scale that it asks for, as if they had been given."""
+    if how.asymmetric:
+        scales, zero_points = _asymmetric(how.format, x)
+        return how._replace(scales=scales, zero_points=zero_points, asymmetric=False)
+    return how._replace(global_scale=global_scale(how.format, x)) if how.lacks_global_scale else how
 
 
 def choose(x: torch.Tensor, how: Quantization) -> torch.Tensor:
@@ -81,13 +93,13 @@ def _narrowed(scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return scale.clamp(max=torch.finfo(dtype).max).to(dtype)
 
 
-def asymmetric(format: Format, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _asymmetric(format: Format, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Scales and zero points that spread each block's range over all the codes."""
     element = format.element
     assert isinstance(element, Integer) and format.scale
     low, high = _range(format, x)
     steps = element.max - element.lowest
-    scales = _narrowed(_over(high, steps) - _over(low, steps), dtype_of(format.scale))
+    scales = _narrowed((_over(high, steps) - _over(low, steps)).abs(), dtype_of(format.scale))
     zero_points = (element.lowest - (low / divisor(scales.float())).round()).nan_to_num(0.0)
     return scales, zero_points.clamp(element.lowest, element.max).to(torch.int8)
 

@@ -61,12 +61,12 @@ class Pointer:
 
     def load_masked(self, type: Type, lanes: int, count: Value) -> Value:
         zeros = type(0, lanes)
-        arguments = [self.ir, I32(1).ir, _first(count, lanes).ir, zeros.ir]
+        arguments = [self.ir, I32(1).ir, first_lanes(count, lanes).ir, zeros.ir]
         return Value(declare(f"llvm.masked.load.{zeros.suffix}.p0", type.ir(lanes), arguments), type, lanes)
 
     def store_masked(self, value: Value, count: Value) -> None:
         # Knowing that one lane is stored, LLVM 22 drops a narrowing before it and writes too much. So hide the count.
-        arguments = [value.ir, self.ir, I32(1).ir, _first(count.opaque("r"), value.lanes).ir]
+        arguments = [value.ir, self.ir, I32(1).ir, first_lanes(count.opaque("r"), value.lanes).ir]
         declare(f"llvm.masked.store.{value.suffix}.p0", ir.VoidType(), arguments)
 
     def copy_from(self, source: Pointer, size: Value) -> None:
@@ -77,7 +77,7 @@ def at(address: Value) -> Pointer:
     return Pointer(BUILDER.get().inttoptr(address.ir, POINTER))
 
 
-def _first(count: Value, lanes: int) -> Value:
+def first_lanes(count: Value, lanes: int) -> Value:
     return iota(lanes, U8) < maximum(minimum(count, lanes), 0).to(U8)
 
 

@@ -156,6 +156,10 @@ class Value:
         lanes = self.lanes * self.type.bits // type.bits
         return Value(BUILDER.get().bitcast(self.ir, type.ir(lanes)), type, lanes)
 
+    def bits(self) -> Value:
+        """The same lanes as unsigned integers."""
+        return self.view(Type("u", self.type.bits))
+
     def splat(self, lanes: int) -> Value:
         if self.lanes or not lanes:
             return self

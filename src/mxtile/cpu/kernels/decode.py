@@ -17,11 +17,7 @@ _EACH_BYTE = 0x01010101
 
 def _lookup_bytes(isa: Isa, table: Sequence[int], codes: Value) -> Value:
     """table[byte % len(table)] for each byte of 32-bit lanes."""
-    if len(table) <= isa.table_size(8):
-        return isa.lookup(table, codes.view(U8)).view(U32)
-    half = len(table) // 2
-    low, high = (_lookup_bytes(isa, part, codes).view(U8) for part in (table[:half], table[half:]))
-    return where((codes.view(U8) & half).equals(0), low, high).view(U32)
+    return numerics.lookup_bytes(isa, table, codes.view(U8)).view(U32)
 
 
 def _byte_codes(element: Element, raw: Value) -> list[Value]:

@@ -6,7 +6,7 @@ from mxtile.cpu.isa import Isa
 from mxtile.cpu.jit.flow import Pointer, at, loop, sweep
 from mxtile.cpu.jit.vector import F32, F64, I32, Value
 from mxtile.cpu.kernels import functions, numerics
-from mxtile.cpu.kernels.rows import LANES, less, load, load_floats, store
+from mxtile.cpu.kernels.rows import less, load, load_floats, store, wide
 from mxtile.cpu.records import Accumulators, Rows
 from mxtile.epilogue import Activation
 from mxtile.formats.elements import FP32, INT32, Element
@@ -28,7 +28,7 @@ def finish(
 ) -> None:
     """`columns` counts outputs: a gated activation reads twice as many."""
     for r in loop(0, rows):
-        sweep(0, columns, LANES, _Row(isa, epilogue, tile, r, out + r * stride).write)
+        sweep(0, columns, wide(isa), _Row(isa, epilogue, tile, r, out + r * stride).write)
 
 
 def finish_rows(isa: Isa, epilogue: Epilogue, rows: Value, columns: Value, sums: Rows[Value], out: Rows[Value]) -> None:
@@ -41,6 +41,7 @@ def finish_rows(isa: Isa, epilogue: Epilogue, rows: Value, columns: Value, sums:
 class _Row:
     def __init__(self, isa: Isa, epilogue: Epilogue, tile: Accumulators[Value], row: Value, out: Pointer) -> None:
         self.isa, self.epilogue, self.tile, self.out = isa, epilogue, tile, out
+        self.lanes = wide(isa)
         self.totals = at(tile.totals) + row * tile.stride
         self.factor = (at(tile.row_factors) + row * 4).load(F32) if epilogue.row_factors else F32(1)
 
@@ -50,18 +51,18 @@ class _Row:
         if epilogue.out == INT32:
             terms = [self.totals + column * 4] + [at(self.tile.bias) + column * 4] * bool(epilogue.bias)
             terms += [target] * epilogue.accumulate
-            return store(isa, target, sum((load(isa, t, I32, LANES, count) for t in terms), I32(0)), count)
+            return store(isa, target, sum((load(isa, t, I32, self.lanes, count) for t in terms), I32(0)), count)
         x = self._activated(column, count)
         if epilogue.accumulate:
-            x += load_floats(isa, epilogue.out, target, count)
+            x += load_floats(isa, epilogue.out, target, count, self.lanes)
         store(isa, target, numerics.narrow(isa, epilogue.out, x), count)
 
     def _activated(self, column: Value, count: Value | None) -> Value:
         activation, tile = self.epilogue.activation, self.tile
         if activation and activation.pairs_adjacent:
             twice = None if count is None else count * 2
-            low, high = (self._scaled(column * 2 + i, column * 2 + i, less(twice, i)) for i in (0, LANES))
-            parts = [low.shuffle(range(i, 2 * LANES, 2), high) for i in (0, 1)]
+            low, high = (self._scaled(column * 2 + i, column * 2 + i, less(twice, i)) for i in (0, self.lanes))
+            parts = [low.shuffle(range(i, 2 * self.lanes, 2), high) for i in (0, 1)]
         else:
             parts = [self._scaled(column, column, count)]
             if activation and activation.gated:
@@ -71,12 +72,12 @@ class _Row:
     def _scaled(self, position: Value, column: Value, count: Value | None) -> Value:
         isa, epilogue = self.isa, self.epilogue
         source, bias = self.totals + position * epilogue.totals.size(1), at(self.tile.bias) + column * 4
-        x = load_floats(isa, epilogue.totals, source, count)
+        x = load_floats(isa, epilogue.totals, source, count, self.lanes)
         if epilogue.bias == INT32:
-            wide = load(isa, source, I32, LANES, count) if epilogue.totals == INT32 else x
-            x = (wide.to(F64) + load(isa, bias, I32, LANES, count).to(F64)).to(F32)
+            wide = load(isa, source, I32, self.lanes, count) if epilogue.totals == INT32 else x
+            x = (wide.to(F64) + load(isa, bias, I32, self.lanes, count).to(F64)).to(F32)
         factor = self.factor
         if epilogue.column_factors:
-            factor *= load(isa, at(self.tile.column_factors) + column * 4, F32, LANES, count)
+            factor *= load(isa, at(self.tile.column_factors) + column * 4, F32, self.lanes, count)
         x *= factor
-        return x + load(isa, bias, F32, LANES, count) if epilogue.bias == FP32 else x
+        return x + load(isa, bias, F32, self.lanes, count) if epilogue.bias == FP32 else x

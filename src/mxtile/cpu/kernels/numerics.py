@@ -1,15 +1,16 @@
 """Codes to float32 and back, one per 32-bit lane."""
 
 import math
-from bisect import bisect_right
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from mxtile.cpu.isa import Isa
 from mxtile.cpu.jit.flow import constant_array
-from mxtile.cpu.jit.vector import F16, F32, I32, U8, U16, U32, Value, maximum, minimum, where
+from mxtile.cpu.jit.vector import F16, F32, I32, U8, U16, U32, Type, Value, concatenate, fma, maximum, minimum, where
 from mxtile.formats import elements
 from mxtile.formats.elements import Element, Integer, Minifloat, PowerOfTwo, Tapered
 
@@ -22,6 +23,13 @@ def float_table(element: Element) -> tuple[int, ...]:
     """The float32 bits of each code, without the repeats that unused high bits make."""
     size = 2 << element.sign_bit if isinstance(element, Minifloat) else 1 << element.bits
     return tuple(np.array(element.values[:size], np.float32).view(np.uint32).tolist())
+
+
+def _by_register(function: Callable[[Value], Value], x: Value, lanes: int) -> Value:
+    """Apply a function of exactly `lanes` lanes to more or fewer."""
+    if x.lanes < lanes:
+        return function(x.shuffle(lane % x.lanes for lane in range(lanes)))[: x.lanes]
+    return concatenate([function(x[i : i + lanes]) for i in range(0, x.lanes, lanes)])
 
 
 def signed(codes: Value, bits: int) -> Value:
@@ -39,8 +47,8 @@ def decode(isa: Isa, element: Element, codes: Value) -> Value:
         return (codes << 16).view(F32)
     if element == elements.FP16:
         return codes.to(U16).view(F16).to(F32) if isa.converts_float16 else _decode_minifloat(_HALF, codes)
-    if codes.lanes == isa.lanes and len(float_table(element)) <= isa.table_size(32):
-        return isa.lookup(float_table(element), codes).view(F32)
+    if codes.lanes >= isa.lanes and len(float_table(element)) <= isa.table_size(32):
+        return _by_register(lambda part: isa.lookup(float_table(element), part), codes, isa.lanes).view(F32)
     if isinstance(element, Integer):
         return signed(codes, element.bits).to(F32) * element.step
     if isinstance(element, PowerOfTwo):
@@ -74,48 +82,101 @@ def narrow(isa: Isa, element: Element, x: Value) -> Value:
     if isa.converts_float16:
         return x.to(F16).view(U16)
     # Saturating at 2^16 lands on infinity's code.
-    return where(x.equals(x), _encode_minifloat(_HALF, x, 65536.0, "nearest"), 0x7E00).to(U16)
+    return where(x.equals(x), _encode_minifloat(isa, _HALF, x, 65536.0, "nearest", U16), 0x7E00)
 
 
-def encode(element: Element, x: Value, rounding: str = "nearest", zero_point: Value | None = None) -> Value:
-    """The nearest code, saturating; NaN gives 0. Bits above a code's own are arbitrary."""
-    x = where(x.equals(x), x, 0.0)
+def or_zero(x: Value) -> Value:
+    """NaN becomes 0."""
+    return where(x.equals(x), x, 0.0)
+
+
+def encode(isa: Isa, element: Element, x: Value, rounding: str = "nearest", zero_point: Value | None = None) -> Value:
+    """The nearest code to each number, saturating, as a byte. A 4-bit code's high bits are arbitrary."""
     if isinstance(element, Integer):
         zero = F32(0) if zero_point is None else zero_point
         steps = minimum(maximum(x * (1 / element.step), element.lowest - zero), element.max / element.step - zero)
         # Adding 1.5 · 2^23 leaves the nearest integer in the low bits.
         rounded = steps + 1.5 * 2**23
-        return (rounded if zero_point is None else rounded + zero_point).view(U32)
+        rounded = rounded if zero_point is None else rounded + zero_point
+        return rounded.view(U32).to(U8)
     if isinstance(element, Minifloat):
-        return _encode_minifloat(element, x, element.max, rounding)
+        return _encode_minifloat(isa, element, x, element.max, rounding, U8)
     assert isinstance(element, Tapered)
-    first, table = _tapered_table(element)
-    slot = maximum(minimum(abs(x), element.max).view(I32) >> 19, first) - first
-    codes = constant_array(U8(table)).gather(U8, slot).to(U32)
-    return where(codes.equals(0), codes, codes | x.view(U32) >> 31 << 7)
+    return _encode_tapered(isa, element, x)
 
 
-def _encode_minifloat(element: Minifloat, x: Value, largest: float, rounding: str) -> Value:
-    mantissa, lowest = element.mantissa_bits, (128 - element.bias) << 23
-    magnitude = minimum(abs(x), largest)
-    binade = maximum(magnitude.view(I32) & INFINITY, lowest)
+def rounding_error(isa: Isa, element: Element, x: Value, rounding: str) -> Value:
+    """How far each number is from the value of its code, with either sign."""
+    if isinstance(element, Minifloat) and rounding == "nearest":
+        magnitude = minimum(abs(x), element.max)
+        anchor = _binade(element, magnitude) * 2.0 ** (23 - element.mantissa_bits)
+        return abs(x) - (magnitude + anchor - anchor)
+    return x - decode(isa, element, encode(isa, element, x, rounding).to(U32))
+
+
+def _binade(element: Minifloat, magnitude: Value) -> Value:
+    """The power of two at or below it, or the type's least normal value."""
+    return maximum(magnitude.view(I32) & INFINITY, (128 - element.bias) << 23).view(F32)
+
+
+def _encode_minifloat(isa: Isa, element: Minifloat, x: Value, largest: float, rounding: str, type: Type) -> Value:
+    mantissa, magnitude = element.mantissa_bits, minimum(abs(x).view(I32), F32(largest).view(I32)).view(F32)
+    binade = _binade(element, magnitude)
     if rounding == "nearest":
-        # A float whose last place is this binade's step: adding it rounds, and counts the steps.
-        anchor = binade + ((23 - mantissa) << 23)
-        steps = (magnitude + anchor.view(F32)).view(I32) - anchor
+        # Adding a float whose last place is this binade's step rounds, and leaves the count of steps in the low bits.
+        # That float also brings the low byte of the offset between float32's exponent and the type's.
+        high, low = divmod(-((128 - element.bias + 23 - mantissa) << mantissa), 256)
+        steps = fma(binade, 2.0 ** (23 - mantissa) + low * 2.0**-mantissa, magnitude).view(I32)
+        codes = steps + (steps >> 23 - mantissa) + 256 * high
     else:
-        exact = magnitude * (((254 + mantissa) << 23) - binade).view(F32)
+        exact = magnitude * (((254 + mantissa) << 23) - binade.view(I32)).view(F32)
         steps = exact.to(I32)
         fraction = exact - steps.to(F32)
         steps += (fraction >= 0.5 if rounding == "away" else (fraction > 0.0) & (x < 0.0)).to(I32)
-    return (steps + ((binade - lowest) >> (23 - mantissa))).view(U32) | x.view(U32) >> 31 << element.sign_bit
+        codes = steps + (binade.view(I32) - ((128 - element.bias) << 23) >> 23 - mantissa)
+    sign = 1 << element.sign_bit
+    return (codes.view(U32) | x.view(U32) >> 31 - element.sign_bit & sign).to(type)
+
+
+def _encode_tapered(isa: Isa, element: Tapered, x: Value) -> Value:
+    """Rounding ties away depends on a float's exponent and top four mantissa bits only."""
+    tables = _tapered_tables(element)
+    top = (x.view(U32) >> 16).to(U16)
+    slot = minimum(top & 0x7FFF, tables.largest).generic("usub.sat", tables.least) >> 3
+    binade, fraction = (slot >> 4).to(U8), slot.to(U8) & 15
+    steps = lookup_bytes(isa, tables.steps, lookup_bytes(isa, tables.kinds, binade) | fraction)
+    codes = lookup_bytes(isa, tables.codes, lookup_bytes(isa, tables.ranks, binade) + steps)
+    return where(codes.equals(0), codes, codes | (top >> 8).to(U8) & 128)
+
+
+class _TaperedTables(NamedTuple):
+    """A magnitude's rank among the values is that of its binade's start, plus some steps within the binade."""
+
+    least: int  # the bfloat16 bits at which the first binade starts; all of it rounds to zero
+    largest: int
+    ranks: list[int]  # by binade
+    kinds: list[int]  # by binade: where its sixteen entries of `steps` start
+    steps: list[int]
+    codes: list[int]  # by rank
 
 
 @cache
-def _tapered_table(element: Element) -> tuple[int, list[int]]:
-    """Rounding ties away depends on a float's exponent and top four mantissa bits only: the code for each of those."""
+def _tapered_tables(element: Element) -> _TaperedTables:
     values, codes = zip(*sorted((v, code) for code, v in enumerate(element.values[:128]) if math.isfinite(v)))
     midpoints = [(a + b) / 2 for a, b in pairwise(values)]
-    first, last = (np.array([midpoints[0] / 2, element.max], np.float32).view(np.uint32) >> 19).tolist()
-    starts = (np.arange(first, last + 1, dtype=np.uint32) << 19).view(np.float32)
-    return first, [codes[bisect_right(midpoints, start)] for start in starts]
+    least, largest = (np.array([midpoints[0] / 2, element.max], np.float32).view(np.uint32) >> 16).tolist()
+    starts = (np.arange(least, largest + 128, 8, dtype=np.uint32) << 16).view(np.float32)
+    ranks = np.searchsorted(midpoints, starts, "right").reshape(-1, 16)
+    steps, kinds = np.unique(ranks - ranks[:, :1], axis=0, return_inverse=True)
+    by_binade = ranks[:, 0].tolist(), (kinds.ravel() * 16).tolist()
+    return _TaperedTables(least, largest, *by_binade, steps.ravel().tolist(), list(codes))
+
+
+def lookup_bytes(isa: Isa, table: Sequence[int], indices: Value) -> Value:
+    """table[index] for any number of bytes. Bits of an index above those that the table needs are ignored."""
+    size = 1 << (len(table) - 1).bit_length()
+    if size <= isa.table_size(8):
+        entries = [*table] + [0] * (max(size, 16) - len(table))
+        return _by_register(lambda part: isa.lookup(entries, part), indices, 4 * isa.lanes)
+    low, high = (lookup_bytes(isa, part, indices) for part in (table[: size // 2], table[size // 2 :]))
+    return where((indices & size // 2).equals(0), low, high)

@@ -4,14 +4,19 @@
 """
 
 from mxtile.cpu.isa import Isa
-from mxtile.cpu.jit.flow import Index, Pointer, Variable, at, when
-from mxtile.cpu.jit.vector import F32, I64, U8, U16, U32, Type, Value, interleave, iota, minimum, where
+from mxtile.cpu.jit.flow import Index, Pointer, Variable, at, first_lanes, when
+from mxtile.cpu.jit.vector import F32, I64, U8, U16, U32, Type, Value, concatenate, interleave, iota, minimum, where
 from mxtile.cpu.kernels import numerics
 from mxtile.cpu.records import Rows
-from mxtile.formats.elements import Element
-from mxtile.formats.strips import Encoding
+from mxtile.formats.elements import BF16, Element
+from mxtile.formats.strips import LINE, Encoding
 
 LANES = 16  # of float32, whatever the registers hold: LLVM splits wider vectors
+
+
+def wide(isa: Isa) -> int:
+    """Lanes for a long chain of operations, whose latency one register's worth would not hide."""
+    return max(4 * isa.lanes, 2 * LANES)
 
 
 def load(isa: Isa, source: Pointer, type: Type, lanes: int, count: Value | None) -> Value:
@@ -36,7 +41,7 @@ class Row:
     def __init__(self, isa: Isa, encoding: Encoding, rows: Rows[Value], offset: Index) -> None:
         self.isa, self.encoding, self._rows = isa, encoding, rows
         row = rows.row + offset
-        self.start = at(rows.codes) + row * rows.stride
+        self.start = at(rows.codes) + row * rows.stride + self._bytes(rows.column)
         self.factor = at(rows.factors) + row * 4
         scale_row = Variable(row)
         with when(rows.block_rows > 1):
@@ -45,7 +50,17 @@ class Row:
         self._first_block = scale_row.value * rows.blocks
 
     def address(self, column: Index) -> Pointer:
-        return self.start + (self._rows.column + column) * self.encoding.element.bits // 8
+        """Of an even column, if codes are 4-bit."""
+        return self.start + self._bytes(column)
+
+    def _bytes(self, codes: Index) -> Index:
+        bits = self.encoding.element.bits
+        return codes * (bits // 8) if bits >= 8 else codes // 2
+
+    def prefetch(self, column: Value, lanes: int, ahead: Index) -> None:
+        """As many bytes as these lanes take, `ahead` bytes after them."""
+        for line in range(0, self.encoding.element.size(lanes), LINE):
+            (self.address(column) + ahead + line).prefetch()
 
     def codes(self, column: Value, count: Value | None, lanes: int = LANES) -> Value:
         """One per lane, in the narrowest type; those outside the row are 0."""
@@ -54,14 +69,15 @@ class Row:
             return load(self.isa, self.address(column), Type("u", bits), lanes, count)
         pairs = load(self.isa, self.address(column), U8, lanes // 2, None if count is None else (count + 1) >> 1)
         codes = interleave(pairs & 15, pairs >> 4)
-        return codes if count is None else where(iota(lanes, I64) < count, codes, 0)
+        return _inside(codes, count)
 
     def store_codes(self, column: Value, codes: Value, count: Value | None) -> None:
+        """`codes` are bytes."""
         if self.encoding.element.bits == 8:
-            return store(self.isa, self.address(column), codes.to(U8), count)
-        nibbles = codes & 15 if count is None else where(iota(codes.lanes, I64) < count, codes & 15, 0)
-        pairs = nibbles.to(U8).view(U16)
-        store(self.isa, self.address(column), (pairs | pairs >> 4).to(U8), None if count is None else (count + 1) >> 1)
+            return store(self.isa, self.address(column), codes, count)
+        pairs = _inside(codes, count).view(U16)
+        nibbles = (pairs & 15 | pairs >> 4 & 0xFFF0).to(U8)
+        store(self.isa, self.address(column), nibbles, None if count is None else (count + 1) >> 1)
 
     def _block(self, column: Value) -> Value:
         """The index of a column's block; columns past the row take the last one."""
@@ -75,41 +91,49 @@ class Row:
     def zero_address(self, column: Value) -> Pointer:
         return at(self._rows.zeros) + self._block(column)
 
-    def _by_block(self, plane: Value, bits: int, column: Value, count: Value | None) -> Value:
+    def _by_block(self, plane: Value, bits: int, column: Value, count: Value | None, lanes: int) -> Value:
         """Each lane's item of a per-block array: a scalar where all lanes share it."""
         type, first = Type("u", bits), at(plane) + self._block(column) * (bits // 8)
-        if self.encoding.block % LANES == 0:
+        if self.encoding.block % lanes == 0:
             return first.load(type).to(U32)
         if self.encoding.block == 1:
-            return load(self.isa, first, type, LANES, count).to(U32)
+            return load(self.isa, first, type, lanes, count).to(U32)
+        if lanes > LANES:
+            halves = (self._by_block(plane, bits, column + i, less(count, i), LANES) for i in range(0, lanes, LANES))
+            return concatenate([half.splat(LANES) for half in halves])
         return at(plane).gather(type, self._block(iota(LANES, I64) + column)).to(U32)
 
-    def scale_codes(self, column: Value, count: Value | None) -> Value:
+    def scale_codes(self, column: Value, count: Value | None, lanes: int = LANES) -> Value:
         assert self.encoding.scale
-        return self._by_block(self._rows.scales, self.encoding.scale.bits, column, count)
+        return self._by_block(self._rows.scales, self.encoding.scale.bits, column, count, lanes)
 
-    def zero_codes(self, column: Value, count: Value | None) -> Value:
-        return self._by_block(self._rows.zeros, 8, column, count)
+    def zero_codes(self, column: Value, count: Value | None, lanes: int = LANES) -> Value:
+        return self._by_block(self._rows.zeros, 8, column, count, lanes)
 
-    def scales(self, column: Value, count: Value | None = None) -> Value:
+    def scales(self, column: Value, count: Value | None = None, lanes: int = LANES) -> Value:
         scale = self.encoding.scale
-        return numerics.decode(self.isa, scale, self.scale_codes(column, count)) if scale else F32(1)
+        return numerics.decode(self.isa, scale, self.scale_codes(column, count, lanes)) if scale else F32(1)
 
-    def zero_points(self, column: Value, count: Value | None) -> Value:
-        return numerics.signed(self.zero_codes(column, count), 8).to(F32)
+    def zero_points(self, column: Value, count: Value | None, lanes: int = LANES) -> Value:
+        return numerics.signed(self.zero_codes(column, count, lanes), 8).to(F32)
 
     def global_scale(self) -> Value:
         return self.factor.load(F32) if self.encoding.global_scale else F32(1)
 
-    def elements(self, column: Value, count: Value | None) -> Value:
+    def elements(self, column: Value, count: Value | None, lanes: int = LANES) -> Value:
         """Values before any scale. Lanes outside the row are 0."""
-        x = numerics.decode(self.isa, self.encoding.element, self.codes(column, count).to(U32))
-        return _inside(x - self.zero_points(column, count), count) if self.encoding.zero_points else x
+        element, codes = self.encoding.element, self.codes(column, count, lanes)
+        x = (
+            interleave(U16(0, lanes), codes).view(F32)
+            if element == BF16
+            else numerics.decode(self.isa, element, codes.to(U32))
+        )
+        return _inside(x - self.zero_points(column, count, lanes), count) if self.encoding.zero_points else x
 
-    def values(self, column: Value, count: Value | None) -> Value:
-        x = self.elements(column, count)
-        return _inside(x * self.scales(column, count) * self.global_scale(), count) if self.encoding.scale else x
+    def values(self, column: Value, count: Value | None, lanes: int = LANES) -> Value:
+        x = self.elements(column, count, lanes)
+        return _inside(x * self.scales(column, count, lanes) * self.global_scale(), count) if self.encoding.scale else x
 
 
 def _inside(x: Value, count: Value | None) -> Value:
-    return x if count is None else where(iota(x.lanes, I64) < count, x, 0.0)
+    return x if count is None else where(first_lanes(count, x.lanes), x, 0)
