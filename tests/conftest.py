@@ -50,6 +50,21 @@ def kernels(request, monkeypatch):
     return use_backend(request.param, monkeypatch)
 
 
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs `mxtile` in this process, and gives its status, output and errors."""
+    from mxtile import cli
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["mxtile", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code or 0, *capsys.readouterr()
+
+    return run
+
+
 def sized(full, small):
     """Triton's interpreter takes milliseconds over a tile, so it gets small sizes."""
     return small if os.environ.get("MXTILE_BACKEND") == "triton" else full

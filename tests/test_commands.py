@@ -1,29 +1,19 @@
 """The commands that need no model."""
 
 import json
-import sys
 
 import pytest
 from matplotlib.image import imread
 
-from mxtile import cli
-from mxtile.bench import limits, products, sweep, workload
+from mxtile.bench import limits, sweep, workload
 from mxtile.cpu import isa
 
 
-@pytest.fixture
-def command(monkeypatch, capsys):
+@pytest.fixture(autouse=True)
+def _wide_terminal_and_small_caches(monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
-    for module in (limits, products, workload):
+    for module in (limits, workload):
         monkeypatch.setattr(module, "past_the_caches", lambda: 4 << 20)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["mxtile", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit:
-            cli.main()
-        return exit.value.code or 0, *capsys.readouterr()
-
-    return run
 
 
 def test_info_names_the_instruction_set(command):
@@ -80,6 +70,7 @@ def test_the_sweep_covers_every_operator_and_interface(command, monkeypatch):
         (["demo", "--layer", "tiny"], "'tiny'"),
         (["bench", "--shape", "1,x"], "--shape"),
         (["bench", "sweep", "--operator", "add"], "'add'"),
+        (["bench", "startup", "--plot", "chart.png"], "only a table"),
         (["frobnicate"], "frobnicate"),
     ],
 )

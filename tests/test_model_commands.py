@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,7 +10,6 @@ import tiny
 import torch
 
 import mxtile
-from mxtile import cli
 from mxtile.models.writing import folders
 
 
@@ -21,23 +19,11 @@ def source(tmp_path_factory):
     return tiny.add_tokenizer(tiny.saved("granitemoe", tmp_path_factory.mktemp("models") / "[bold]granite"))
 
 
-@pytest.fixture
-def command(monkeypatch, capsys):
-    def run(*arguments):
-        capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["mxtile", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code or 0, *capsys.readouterr()
-
-    return run
-
-
 def test_run_says_what_transformers_generates(source, command):
     ids = tiny.plain(source).generate(torch.tensor([[5, 17, 3]]), max_new_tokens=6, do_sample=False)[0, 3:]
-    code, out, err = command("run", source, "w5 w17 w3", "--max-tokens", 6)
+    code, out, err = command("run", source, "w5 w17 w3", "--max-tokens", 6, "--experts-device", "cpu")
     assert (code, out.split()) == (0, [f"w{i}" for i in ids])
-    assert re.fullmatch(r"prompt: 3 tokens, .* tokens/s; answer: 6 tokens, .* tokens/s\n", err)
+    assert re.fullmatch(r"prompt: 3 tokens, .* tokens/s; answer: 6 tokens, .* tokens/s; stopped at --max-tokens\n", err)
 
 
 def test_quantize_then_run(source, command, tmp_path):
@@ -102,7 +88,9 @@ def test_an_overwrite_that_stops_halfway_is_undone(source, command, tmp_path, mo
 def test_compare(source, command, tmp_path):
     ids = tiny.IDS[:1]
     (tmp_path / "text.txt").write_text(" ".join(f"w{i}" for i in ids[0]), "utf-8-sig")
-    code, out, _ = command("compare", source, tmp_path / "text.txt", "--quantize", "mxfp4", "--rule", "ceil")
+    code, out, _ = command(
+        "compare", source, tmp_path / "text.txt", "--quantize", "mxfp4", "--rule", "ceil", "--dense", "none"
+    )
     with torch.no_grad():
         theirs, ours = (
             m(ids, labels=ids) for m in (tiny.plain(source), mxtile.from_pretrained(source, "mxfp4", rule="ceil"))
@@ -137,6 +125,11 @@ def test_info_reads_no_weights(source, command, monkeypatch):
         ("run {source} w1 --dtype [red]", "got [red]"),
         ("run {source} w1 --max-tokens 0", "--max-tokens"),
         ("run {source} " + "w1," * 64, "128 tokens"),
+        ("run {source} w1 --device gpu", "--device must be a device that this machine has, got 'gpu'"),
+        ("run {source} w1 --experts-device cuda:99", "--experts-device must be"),
+        ("compare {source} {tmp}/file --dense int8 --device meta", "--device must be"),
+        ("info --quantize mxfp4", "name one"),
+        ("quantize {source} {tmp}/out --format mxfp5", "--format must be one of"),
         ("info {tmp}/nowhere", "cannot find model"),
         ("info {source} --dense int9", "unknown format 'int9'"),
         ("quantize {source} {source} --overwrite", "[bold]granite holds the original"),

@@ -170,6 +170,7 @@ def test_arguments_for_transformers_are_passed_on(granite):
         ({"dense": "int9"}, "dense must be one of"),
         ({"input_format": "fast"}, "input_format must be one of"),
         ({"quantize": "int8", "rule": "mse"}, "needs an MX format"),
+        ({"experts_device": "cuda:99"}, "experts_device must be a device that this machine has"),
         ({"dtype": torch.int8}, "dtype must be"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config cannot"),
     ],

@@ -62,13 +62,8 @@ class Ggml:
         self.g.ggml_backend_tensor_set(tensor, data.data_ptr(), 0, data.nbytes)
 
     def _graph(self, tokens: int) -> tuple[int, list[int], int, torch.Tensor]:
-        g, c, (gate, up, down), hidden, top_k = (
-            self.g,
-            self._context(),
-            self.weights,
-            self.layer.hidden,
-            self.layer.top_k,
-        )
+        g, c, (gate, up, down) = self.g, self._context(), self.weights
+        hidden, top_k = self.layer.hidden, self.layer.top_k
         x, ids = g.ggml_new_tensor_3d(c, _F32, hidden, 1, tokens), g.ggml_new_tensor_2d(c, _I32, top_k, tokens)
         weights = g.ggml_new_tensor_3d(c, _F32, 1, top_k, tokens)
         if self.fork:

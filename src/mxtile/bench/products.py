@@ -1,6 +1,6 @@
 """Dense and grouped products, and quantizing, against PyTorch and torchao."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -9,29 +9,13 @@ import torch
 import torch.nn.functional as F
 
 import mxtile
-from mxtile.bench.limits import past_the_caches
-from mxtile.bench.race import Case, Timer, timer
-from mxtile.bench.workload import stacked
+from mxtile.bench.race import Case, cycling
+from mxtile.bench.workload import arithmetic, copies, stacked
 from mxtile.tensor import QuantizedTensor
 
 Shapes = Sequence[tuple[int, int]]
 SHAPES = ((4096, 4096), (14336, 2048), (2048, 14336))  # N and K
 _WEIGHTS = ("mxfp4", "int4", "nvfp4", "int8", "mxfp8", "fp8", "fp8_block", "mxfp6", "mxfp6_e3m2", "hif8", "bf16")
-
-
-def copies(w: Any) -> list[Any]:
-    """Enough of some weights that, taken in turn, they always come from memory."""
-    count = -(-past_the_caches() // w.nbytes)
-    if isinstance(w, torch.Tensor):
-        return [w.clone() for _ in range(count)]
-    all_of_them = stacked(w, count).pack()
-    return [all_of_them[i] for i in range(count)]
-
-
-def cycling(function: Callable[[Any], object], weights: list[Any]) -> Timer:
-    for w in weights:
-        function(w)
-    return timer(lambda i: function(weights[i % len(weights)]))
 
 
 def _times(a: Any, w: Any) -> Any:
@@ -61,14 +45,12 @@ def linear(shapes: Shapes) -> Iterator[Case]:
             w = mxtile.quantize(values, format)
             packed = copies(w)
             for inputs in ("auto", None) if format in ("mxfp4", "int4", "int8") else ("auto",):
-                arithmetic = "int8" if inputs and w.format.element.unit else "bf16"
+                dots = arithmetic(format) if inputs else "bf16"
                 for m in (1, 256):
                     x = torch.randn(m, k).bfloat16()
                     ours = cycling(partial(mxtile.linear, x, input_format=inputs), packed)
                     contenders = {"mxtile": ours, "PyTorch bf16": cycling(partial(F.linear, x), plain)}
-                    yield Case(
-                        f"{format}, inputs {inputs} {m}×{n}×{k}", contenders, 2 * m * n * k, arithmetic, w.nbytes
-                    )
+                    yield Case(f"{format}, inputs {inputs} {m}×{n}×{k}", contenders, 2 * m * n * k, dots, w.nbytes)
 
 
 def plain(shapes: Shapes) -> Iterator[Case]:

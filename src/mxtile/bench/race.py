@@ -35,6 +35,13 @@ def timer(step: Callable[[int], object], seconds: float = 0.08) -> Timer:
     return one_round
 
 
+def cycling(function: Callable[[Any], object], weights: list[Any]) -> Timer:
+    """Calls `function` on each of the weights in turn."""
+    for w in weights:
+        function(w)
+    return timer(lambda i: function(weights[i % len(weights)]))
+
+
 def in_new_process(module: str, *arguments: str, **variables: str) -> Any:
     """The JSON that a module prints when it is run, on as many threads as this process has."""
     environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())} | variables

@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Iterator
-from functools import partial
 from statistics import geometric_mean, mean
 from typing import Any
 
@@ -23,11 +22,11 @@ def long_k() -> Iterator[Case]:
     a, w = (mxtile.quantize(torch.randn(16, k), "int8") for _ in range(2))
     x, y = (torch.randn(rows, k).bfloat16() for rows in (8, 16))
     for name, left, right, peer in (
-        ("int8 16×16×2^20", a, w.mT, partial(torch._int_mm, a.codes, w.codes.T)),
-        ("bf16 8×16×2^20", x, y.T, partial(torch.matmul, x, y.T)),
+        ("int8 16×16×2^20", a, w.mT, lambda _: torch._int_mm(a.codes, w.codes.T)),
+        ("bf16 8×16×2^20", x, y.T, lambda _: x @ y.T),
     ):
         contenders = {f"mxtile, {schedule}": _timer(left, right, schedule) for schedule in ("auto", "data_parallel")}
-        yield Case(name, contenders | {"PyTorch": timer(partial(lambda peer, _: peer(), peer))})
+        yield Case(name, contenders | {"PyTorch": timer(peer)})
 
 
 def regret(shapes: int, rounds: int) -> dict[str, Any]:

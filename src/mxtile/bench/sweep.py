@@ -15,9 +15,9 @@ import torch.nn.functional as F
 
 import mxtile
 from mxtile.bench import load, moe, startup, workload
-from mxtile.bench.products import copies, cycling
-from mxtile.bench.race import Case, Timer
-from mxtile.bench.workload import LAYERS, Layer, Sizes, arithmetic, peer_type, stacked
+from mxtile.bench.race import Case, Timer, cycling
+from mxtile.bench.workload import LAYERS, Layer, Sizes, arithmetic, copies, peer_type, stacked
+from mxtile.formats.presets import AUTO_INT8
 
 T = TypeVar("T")
 Engines = Callable[[str], moe.Peers]
@@ -142,14 +142,12 @@ class Sweep:
         work: dict[str, tuple[Callable[[Any], Any], list[Any], int]] = {
             "quantize": (lambda x: mxtile.quantize(x, format), inputs, values.nbytes + q.nbytes),
             "dequantize": (lambda w: w.dequantize(torch.bfloat16), parts, values.nbytes + q.nbytes),
-            "dequant_swiglu": (lambda x: mxtile.dequant_swiglu(x, out_format=format), inputs, 0),
         }
+        if sizes.hidden % 2 == 0:
+            swiglu = partial(mxtile.dequant_swiglu, out_format=format)
+            work["dequant_swiglu"] = swiglu, inputs, values.nbytes + q.nbytes // 2
         shape = f"{format} {len(values)}×{sizes.hidden}"
         for operator, (function, operands, moved) in work.items():
-            if operator == "dequant_swiglu":
-                if sizes.hidden % 2:
-                    continue
-                moved = values.nbytes + q.nbytes // 2
             interface, wrap = self.rng.choice([("function", lambda f: f), ("torch.compile", _compiled)])
             contenders: dict[str, Timer] = {"mxtile": cycling(wrap(function), operands)}
             yield Case(f"{operator} {interface}, {shape}", contenders, bytes=moved)
@@ -169,7 +167,7 @@ def _apply(x: Any, function: Callable[[Any], Any]) -> Any:
 
 def _inputs(x: torch.Tensor, w: mxtile.QuantizedTensor) -> Any:
     """For operators that do not quantize their inputs, the format that `linear` would choose."""
-    return mxtile.quantize(x, "int8", (1, 64)) if arithmetic(w.format) == "int8" else x
+    return mxtile.quantize(x, AUTO_INT8) if arithmetic(w.format) == "int8" else x
 
 
 def _grouped_in_pytorch(groups: Sequence[torch.Tensor], w: torch.Tensor) -> torch.Tensor:

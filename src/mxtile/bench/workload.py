@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -33,6 +33,7 @@ LAYERS = {
     "deepseek-v3": Sizes(7168, 2048, 256, 8),
     "deepseek-v4": Sizes(4096, 2048, 256, 6),
 }
+LAYER_CHOICES = f"{', '.join(LAYERS)}, or hidden,intermediate,experts,top-k"
 
 
 def sizes_of(name: str) -> Sizes:
@@ -40,9 +41,7 @@ def sizes_of(name: str) -> Sizes:
     if len(numbers) == 4 and all(n.isdecimal() and int(n) for n in numbers) and int(numbers[3]) <= int(numbers[2]):
         return Sizes(*map(int, numbers))
     if name not in LAYERS:
-        raise ValueError(
-            f"layer must be one of {', '.join(LAYERS)}, or hidden,intermediate,experts,top-k; got {name!r}"
-        )
+        raise ValueError(f"layer must be one of {LAYER_CHOICES}; got {name!r}")
     return LAYERS[name]
 
 
@@ -61,6 +60,15 @@ def stacked(q: QuantizedTensor, count: int) -> QuantizedTensor:
     """Copies of a matrix, each in memory of its own."""
     codes, scales = (t if t is None else bits(t).repeat(count, 1, 1).view(t.dtype) for t in (q.codes, q.scales))
     return QuantizedTensor.from_parts(codes, scales, q.format, global_scale=q.global_scale, shape=(count, *q.shape))
+
+
+def copies(w: Any) -> list[Any]:
+    """Enough of some weights that, taken in turn, they always come from memory."""
+    count = -(-past_the_caches() // w.nbytes)
+    if isinstance(w, torch.Tensor):
+        return [w.clone() for _ in range(count)]
+    all_of_them = stacked(w, count).pack()
+    return [all_of_them[i] for i in range(count)]
 
 
 class Layer:

@@ -9,12 +9,11 @@ from typing import Annotated, Any
 
 import torch
 import typer
-from rich.table import Table
 
 from mxtile.bench import limits, moe, products, schedules, sweep
 from mxtile.bench.race import Case, Result, race
-from mxtile.bench.workload import LAYERS, sizes_of
-from mxtile.cli.console import err, facts, out
+from mxtile.bench.workload import LAYER_CHOICES, LAYERS, sizes_of
+from mxtile.cli.console import err, facts, out, timings
 from mxtile.cli.info import describe
 from mxtile.formats import FORMATS, get_format
 
@@ -39,29 +38,6 @@ class Suite(StrEnum):
 _MEASURED = Suite.schedules, Suite.startup, Suite.model, Suite.load, Suite.parallel, Suite.gpu
 
 
-def table(results: list[Result]) -> Table:
-    grid = Table(box=None, pad_edge=False)
-    for name in ("work", "contender", "ms", "time", "GOP/s", "of the limit", "error"):
-        grid.add_column(name, justify="left" if name in ("work", "contender") else "right", overflow="fold")
-    for previous, r in zip([None, *results], results):
-        first = previous is None or previous.case != r.case
-        limit = f"{r.of_limit:.0%} {r.limit}" if r.of_limit else ""
-        figures = (
-            f"{r.ms:.3f}" if r.ms < 10 else f"{r.ms:.1f}",
-            f"{r.ratio:.2f}×",
-            f"{r.gops:.0f}" if r.gops else "",
-            limit,
-        )
-        grid.add_row(
-            r.case if first else "",
-            r.contender,
-            *figures,
-            f"{r.error:.4f}" if r.error else "",
-            style="bold" if first else None,
-        )
-    return grid
-
-
 def _shape(text: str) -> tuple[int, int]:
     n, _, k = text.partition(",")
     if not (n.isdecimal() and k.isdecimal() and min(int(n), int(k)) >= 256):
@@ -77,9 +53,7 @@ def bench(
     suites: Annotated[
         list[Suite] | None, typer.Argument(help="What to time; moe by default.", show_default=False)
     ] = None,
-    layer: Annotated[
-        list[str] | None, typer.Option(help=f"{', '.join(LAYERS)}, or hidden,intermediate,experts,top-k.")
-    ] = None,
+    layer: Annotated[list[str] | None, typer.Option(help=f"{LAYER_CHOICES}.")] = None,
     tokens: Annotated[list[int] | None, typer.Option(min=1, help="1, 16 and 512 by default.")] = None,
     format: Annotated[list[str] | None, typer.Option(help="mxfp4 by default, and all for the sweep.")] = None,
     operator: Annotated[list[str] | None, typer.Option(help=f"To sweep: {', '.join(sweep.OPERATORS)}.")] = None,
@@ -102,6 +76,8 @@ def bench(
         raise ValueError(f"--operator must be one of {', '.join(sweep.OPERATORS)}; got {unknown.pop()!r}")
     for name in layers:
         sizes_of(name)
+    if plot and set(suites) <= set(_MEASURED) - {Suite.schedules}:
+        raise ValueError(f"--plot charts timings beside peers, and {suites[0]} gives only a table")
     if plot:
         from mxtile.cli.drawing import chart, check_target
 
@@ -133,7 +109,7 @@ def bench(
             status.update(suite)
             options = {"model": model} if suite == Suite.model else {}
             sections |= import_module(f"mxtile.bench.{suite}").measure(rounds, **options)
-    if plot and results:
+    if plot:
         chart(results, plot)
     if as_json:
         print(json.dumps(sections | {"results": [asdict(result) for result in results]}, indent=1))
@@ -143,4 +119,4 @@ def bench(
         out.print(facts(values))
     if results:
         out.rule("results", align="left")
-        out.print(table(results))
+        out.print(timings(results))

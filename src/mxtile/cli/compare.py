@@ -16,11 +16,11 @@ from mxtile.models.recipe import Recipe
 def _candidates(model: str, formats: list[str], dense: str | None, rules: list[str]) -> dict[str, dict[str, Any]]:
     """Arguments for `from_pretrained`, by their label. Rules multiply only the formats that have any."""
     candidates = {}
-    for format in formats or [None] * bool(dense):  # type: ignore[list-item]
+    for format in map(options.unless_none, formats or ["none"] * bool(dense)):
         has_rules = any(name and get_format(name).scale == E8M0 for name in (format, dense))
         for rule in rules if has_rules else ["floor"]:
             Recipe.checked(format, dense, rule)
-            label = ", ".join(filter(None, [format, rule if has_rules else None, dense and f"dense {dense}"]))
+            label = ", ".join(filter(None, [format, rule if has_rules else None, dense and f"dense {dense}"])) or "none"
             candidates[label] = {"name_or_path": model, "quantize": format, "dense": dense, "rule": rule}
     return candidates
 
@@ -34,13 +34,16 @@ def compare(
     rule: Annotated[list[str] | None, typer.Option(help="A rule to try for MX scales: floor, ceil or mse.")] = None,
     input_format: options.Inputs = "auto",
     dtype: options.Dtype = "auto",
+    device: options.Device = "cpu",
+    experts_device: options.ExpertsDevice = None,
     tokens: Annotated[int, typer.Option(min=2, help="The most to read from the text.")] = 2048,
     trust_remote_code: options.Trust = False,
 ) -> None:
     """Measure perplexity, and KL divergence from the original. Options that take a list can be repeated."""
     inputs = Recipe.checked(None, input_format=options.unless_none(input_format)).input_format
+    placement = options.placement(device, experts_device)
     candidates: dict[str, dict[str, Any]] = {name: {"name_or_path": name} for name in checkpoint or ()}
-    candidates |= _candidates(model, quantize or [], dense, rule or ["floor"])
+    candidates |= _candidates(model, quantize or [], options.unless_none(dense), rule or ["floor"])
     if not candidates:
         raise ValueError("there is nothing to compare with: give --checkpoint, --quantize or --dense")
     table = Table("model", "perplexity", "KL divergence", "same top token", box=None, pad_edge=False)
@@ -55,6 +58,7 @@ def compare(
         for arguments in candidates.values():
             opening.open_checkpoint(arguments["name_or_path"], Recipe(), shared)
         windows = quality.read_windows(text, opening.read_tokenizer(model, trust_remote_code), tokens)
+        shared |= placement
         original = list(quality.predict(mxtile.from_pretrained(model, input_format=None, **shared), windows))
         table.add_row("original", f"{quality.compare(windows, original, original).perplexity:.3f}", "", "")
         for label, arguments in candidates.items():

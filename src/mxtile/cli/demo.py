@@ -7,9 +7,8 @@ import mxtile
 from mxtile import reference
 from mxtile.bench import moe
 from mxtile.bench.race import race
-from mxtile.bench.workload import LAYERS, Sizes, sizes_of
-from mxtile.cli.bench import table
-from mxtile.cli.console import err, facts, out, size
+from mxtile.bench.workload import LAYER_CHOICES, Sizes, sizes_of
+from mxtile.cli.console import err, facts, out, size, timings
 from mxtile.cli.info import describe
 from mxtile.ops.moe import expert_weights
 
@@ -32,11 +31,7 @@ def _check(sizes: Sizes) -> tuple[float, int]:
     return float(error.max()), experts.gate_up.nbytes + experts.down.nbytes
 
 
-def demo(
-    layer: Annotated[
-        str, typer.Option(help=f"{', '.join(LAYERS)}, or hidden,intermediate,experts,top-k.")
-    ] = "gpt-oss-20b",
-) -> None:
+def demo(layer: Annotated[str, typer.Option(help=f"{LAYER_CHOICES}.")] = "gpt-oss-20b") -> None:
     """Build one MXFP4 MoE layer, check it against the reference, and time it beside PyTorch. Downloads nothing."""
     sizes = sizes_of(layer)
     torch.manual_seed(0)
@@ -51,4 +46,4 @@ def demo(
     out.print(f"It matches the reference: the worst row differs by {error:.1e}.\n")
     with err.status("Timing"):
         results = [result for case in moe.cases(layer, "mxfp4", (1, 16, 512), {}) for result in race(case, 2)]
-    out.print(table(results))
+    out.print(timings(results))

@@ -61,6 +61,8 @@ def info(
 ) -> None:
     """Show the instruction set, threads and back ends in use; or a model's layers, without loading its weights."""
     if model is None:
+        if quantize or dense or every:
+            raise ValueError("--quantize, --dense and --all describe a model, so name one")
         out.print(facts(describe() | {"kernel cache": cache.directory()}))
         return
     quantize, dense, inputs = map(options.unless_none, (quantize, dense, input_format))

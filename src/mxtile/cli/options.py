@@ -11,6 +11,7 @@ from rich.progress import track
 
 from mxtile.cli.console import err
 from mxtile.models import require_transformers
+from mxtile.models.recipe import usable_device
 
 Model = Annotated[str, typer.Argument(help="A folder, or a name on the Hugging Face Hub.", show_default=False)]
 Quantize = Annotated[str | None, typer.Option(help="Quantize float experts to this format.")]
@@ -18,11 +19,21 @@ Dense = Annotated[str | None, typer.Option(help="Quantize float dense layers and
 Rule = Annotated[str, typer.Option(help="How MX scales are picked: floor, ceil or mse.")]
 Inputs = Annotated[str, typer.Option(help="What products quantize their inputs to: a format, auto or none.")]
 Dtype = Annotated[str, typer.Option(help="Of activations and float weights: bfloat16, float16, float32 or auto.")]
+Device = Annotated[str, typer.Option(help="Where the model runs, such as cuda.")]
+ExpertsDevice = Annotated[str | None, typer.Option(help="Keep the experts here instead, such as cpu.")]
 Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Run Python code that comes with the model.")]
 
 
 def unless_none(name: str | None) -> str | None:
     return None if name == "none" else name
+
+
+def placement(device: str, experts_device: str | None) -> dict[str, Any]:
+    """Arguments for `from_pretrained`."""
+    return {
+        "device_map": None if (where := usable_device("--device", device)).type == "cpu" else where,
+        "experts_device": None if experts_device is None else usable_device("--experts-device", experts_device),
+    }
 
 
 @contextmanager

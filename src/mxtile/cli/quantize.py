@@ -8,6 +8,7 @@ from rich.progress import Progress
 
 from mxtile.cli import options
 from mxtile.cli.console import err, out, size
+from mxtile.formats import get_format
 from mxtile.models.recipe import Recipe
 
 
@@ -22,7 +23,8 @@ def quantize(
     trust_remote_code: options.Trust = False,
 ) -> None:
     """Write a quantized checkpoint, and show each layer's relative error."""
-    recipe = Recipe.checked(options.unless_none(format), options.unless_none(dense), rule)
+    experts = None if format == "none" else get_format(format, argument="--format")
+    recipe = Recipe.checked(experts, options.unless_none(dense), rule)
     with options.quietly():
         from mxtile.models.writing.conversion import Conversion
 

@@ -32,11 +32,13 @@ def _streamer(tokenizer: Any, times: list[float]) -> Any:
 
 
 @contextmanager
-def _ranks() -> Iterator[int | None]:
+def _ranks(placement: dict[str, Any]) -> Iterator[int | None]:
     """This process's rank, if torchrun started several."""
     if not dist.is_torchelastic_launched() or os.environ.get("WORLD_SIZE") == "1":
         yield None
         return
+    if any(device and device.type != "cpu" for device in placement.values()):
+        raise ValueError("under torchrun, mxtile run uses only CPUs; for other devices, see expert_parallel in Python")
     dist.init_process_group("gloo")
     try:
         yield dist.get_rank()
@@ -51,6 +53,13 @@ def _encode(tokenizer: Any, prompt: str, chat: bool) -> torch.Tensor:
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"]
 
 
+def _speeds(prompt: int, times: list[float]) -> str:
+    """`times` are when the prompt went in, and when each token came out."""
+    answer = len(times) - 1
+    report = f"prompt: {prompt} tokens, {prompt / (times[1] - times[0]):.1f} tokens/s; answer: {answer} tokens"
+    return report + (f", {(answer - 1) / (times[-1] - times[1]):.1f} tokens/s" if answer > 1 else "")
+
+
 def run(
     model: options.Model,
     prompt: str,
@@ -59,6 +68,8 @@ def run(
     rule: options.Rule = "floor",
     input_format: options.Inputs = "auto",
     dtype: options.Dtype = "auto",
+    device: options.Device = "cpu",
+    experts_device: options.ExpertsDevice = None,
     max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to generate.")] = 256,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
     chat: Annotated[bool, typer.Option(help="Wrap the prompt in the model's chat template, if it has one.")] = True,
@@ -69,19 +80,17 @@ def run(
         raise ValueError("the prompt is empty")
     if not math.isfinite(temperature):
         raise ValueError(f"--temperature must be finite, got {temperature}")
-    quantize, dense, inputs_as = map(options.unless_none, (quantize, dense, input_format))
-    with options.quietly(), _ranks() as rank, torch.inference_mode():
+    quantize, dense, inputs = map(options.unless_none, (quantize, dense, input_format))
+    placement = options.placement(device, experts_device)
+    settings: dict[str, Any] = {"dense": dense, "rule": rule, "dtype": dtype, "trust_remote_code": trust_remote_code}
+    with options.quietly(), _ranks(placement) as rank, torch.inference_mode():
         from mxtile.models.reading.opening import read_tokenizer
 
-        settings: dict[str, Any] = {
-            "dense": dense,
-            "rule": rule,
-            "dtype": dtype,
-            "trust_remote_code": trust_remote_code,
-        }
-        loaded = mxtile.from_pretrained(model, quantize, inputs_as, expert_parallel=rank is not None, **settings)
+        loaded = mxtile.from_pretrained(
+            model, quantize, inputs, expert_parallel=rank is not None, **settings, **placement
+        )
         tokenizer = read_tokenizer(model, trust_remote_code)
-        ids = _encode(tokenizer, prompt, chat)
+        ids = _encode(tokenizer, prompt, chat).to(device)
         length, context = ids.shape[1], getattr(loaded.config.get_text_config(), "max_position_embeddings", None)
         if not length:
             raise ValueError(f"{model} has no tokenizer that can read the prompt")
@@ -101,9 +110,5 @@ def run(
         times: list[float] = []
         room = min(max_tokens, context - length) if context else max_tokens
         generate(ids, max_new_tokens=room, streamer=_streamer(tokenizer, times))
-    report = f"prompt: {length} tokens, {length / (times[1] - times[0]):.1f} tokens/s; answer: {len(times) - 1} tokens"
-    err.print(
-        report + (f", {(len(times) - 2) / (times[-1] - times[1]):.1f} tokens/s" if len(times) > 2 else ""),
-        style="dim",
-        soft_wrap=True,
-    )
+    cut = "; stopped at --max-tokens" if len(times) - 1 == max_tokens else ""
+    err.print(_speeds(length, times) + cut, style="dim", soft_wrap=True)

@@ -15,6 +15,16 @@ from mxtile.ops.operands import InputFormat, Operand, row_format
 from mxtile.reference.scales import global_scale
 
 
+def usable_device(argument: str, device: torch.device | str) -> torch.device:
+    try:
+        if torch.empty(0, device=device).is_meta:
+            raise RuntimeError("it holds no values")
+    except (AssertionError, ImportError, RuntimeError) as error:  # which one depends on the device's type
+        reason = str(error).splitlines()[0].partition(". ")[0]
+        raise ValueError(f"{argument} must be a device that this machine has, got {str(device)!r}: {reason}") from error
+    return torch.device(device)
+
+
 class Recipe(NamedTuple):
     experts: Format | None = None
     dense: Format | None = None
@@ -44,7 +54,7 @@ class Recipe(NamedTuple):
         for each in input_format if isinstance(input_format, tuple) else (input_format,):
             if each is not None and each != "auto":
                 row_format(each, "input_format")
-        device = None if experts_device is None else torch.device(experts_device)
+        device = None if experts_device is None else usable_device("experts_device", experts_device)
         return cls(formats[0], formats[1], rule, input_format, device, shortcuts)
 
     @property
