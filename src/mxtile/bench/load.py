@@ -112,7 +112,7 @@ def measure(rounds: int) -> dict[str, dict[str, object]]:
             raise OSError(f"this needs {_SPACE // 10**9} GB free in {Path(folder).parent}; TMPDIR chooses the place")
         size = write_random(Path(folder), config, is_mxfp4=True) / 1e9
         runs = [in_new_process(__name__, folder) for _ in range(rounds)]
-    facts: dict[str, object] = {"checkpoint (GB)": size, "1.15 times that, plus 1 (GB)": 1.15 * size + 1}
+    facts: dict[str, object] = {"checkpoint (GB)": size}
     facts |= {name: (max if "peak" in name else median)([run[name] for run in runs]) for name in runs[0]}
     return {"a random gpt-oss-20b": facts}
 
