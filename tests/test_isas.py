@@ -69,9 +69,22 @@ def test_every_format(format):
     with reference():
         assert torch.equal(wide(w), wide(mxtile.quantize(values, format)))
     assert torch.equal(w.dequantize(), wide(w).float())
-    for rows in (1, 2, 3, 12):
+    for rows in (1, 2, 3, 4, 5, 12):
         x = torch.randn(rows, 333).bfloat16()
         assert_product(guarded(mxtile.quantize(x, "int8", (1, 64)) if w.format.element.unit else x), guarded(w))
+
+
+@pytest.mark.parametrize("format", ["mxfp8", "mxfp8_e5m2", "mxfp6_e3m2", "mxfp6", "hif8"])
+def test_every_code_in_a_product(format):
+    """Each row has one code among zeros, so that its NaN or infinity shows alone."""
+    codes = torch.zeros(256, 32, dtype=torch.uint8).scatter(
+        1, torch.randint(32, (256, 1)), torch.arange(256).byte()[:, None]
+    )
+    scales = torch.ones(256, 1) if format == "hif8" else torch.randint(100, 150, (256, 1)).byte()
+    w = mxtile.QuantizedTensor.from_parts(codes, scales, format)
+    for rows in (1, 12):
+        got = mxtile.linear(torch.ones(rows, 32).bfloat16(), w.pack(), input_format=None)
+        torch.testing.assert_close(got.double(), wide(w).sum(1).expand(rows, -1), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("input_format", ["auto", None])

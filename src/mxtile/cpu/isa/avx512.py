@@ -7,7 +7,7 @@ from typing import ClassVar
 from mxtile.cpu.isa.avx2 import Avx2
 from mxtile.cpu.isa.cores import BF16_DOT, FLOAT_FMA, Core
 from mxtile.cpu.jit.flow import Pointer
-from mxtile.cpu.jit.vector import BFLOAT, F32, U8, Value, intrinsic
+from mxtile.cpu.jit.vector import BFLOAT, F32, Value, intrinsic
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,11 +15,15 @@ class Avx512(Avx2):
     lanes = 16
     registers = 32
     vectors = 4
-    few_rows = 3
+    few_rows = (4, 4, 4)
     multiply_adds: ClassVar = {8: "avx512.pmaddubs.w.512", 16: "avx512.pmaddw.d.512"}
+    byte_shuffle = "avx512.pshuf.b.512"
 
     def bf16_core(self) -> Core:
         return BF16_DOT if "avx512bf16" in self.features else FLOAT_FMA
+
+    def opening_rows(self, core: Core) -> int:
+        return 3
 
     def tile_rows(self, core: Core) -> int:
         """Three leave room to keep the totals in registers too. A bfloat16 dot takes too long for so few sums."""
@@ -38,7 +42,7 @@ class Avx512(Avx2):
         type, lanes = indices.type, indices.lanes
         entries = [*table] * max(1, lanes // len(table))  # repeated, so that an index's high bits do not matter
         if self.table_size(type.bits) < lanes:
-            return intrinsic("llvm.x86.avx512.pshuf.b.512", U8, 64, U8(entries), indices & 15)
+            return super().lookup(table, indices)
         if len(entries) == lanes:
             name = {8: "qi", 16: "hi", 32: "si"}[type.bits]
             return intrinsic(f"llvm.x86.avx512.permvar.{name}.512", type, lanes, type(entries), indices)

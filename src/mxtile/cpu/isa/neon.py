@@ -56,6 +56,9 @@ class Neon(Portable):
         parts = [U8(table[i : i + 16]) for i in range(0, len(table), 16)]
         return intrinsic(f"{_ARM}.tbl{len(parts)}.v16i8", U8, 16, *parts, indices & len(table) - 1)
 
+    def lookup_or_zero(self, table: Sequence[int], indices: Value) -> Value:
+        return intrinsic(f"{_ARM}.tbl1.v16i8", U8, 16, U8(table), indices & 0x8F)
+
 
 def _swap_halves(a: Value, b: Value) -> tuple[Value, Value]:
     """Two rows of four columns to two 2 × 2 blocks, and back."""

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from mxtile.cpu.isa.cores import FLOAT_FMA, SHORT_DOT, Core
 from mxtile.cpu.jit.flow import Pointer, Variable, branch, stack, when
-from mxtile.cpu.jit.vector import F32, I16, I32, U32, Value, fma, gather_lanes, maximum
+from mxtile.cpu.jit.vector import F32, I16, I32, U32, Value, fma, gather_lanes, maximum, where
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,13 +17,17 @@ class Portable:
     lanes = 4  # of 32 bits
     registers = 16
     vectors = 4  # of columns, in a tile of sums
-    few_rows = 2  # in a tile that decodes its weights as it goes
+    few_rows: ClassVar[tuple[int, ...]] = (4, 4)  # the vectors of columns for 1, 2, ... rows that need no other tile
 
     def integer_core(self, weight_bits: int = 8) -> Core:
         return SHORT_DOT
 
     def bf16_core(self) -> Core:
         return FLOAT_FMA
+
+    def opening_rows(self, core: Core) -> int:
+        """In the tile that decodes weights for the rows after it. No more than `few_rows` covers."""
+        return 2
 
     def tile_rows(self, core: Core) -> int:
         """In a tile whose weights are already decoded."""
@@ -39,9 +44,13 @@ class Portable:
         products = weights.view(I16).to(I32) * inputs.view(I16).to(I32)
         return self.in_turn(total + (products[0::2] + products[1::2]))
 
+    def dots(self, core: Core, totals: Sequence[Value], weights: Sequence[Value], inputs: Value) -> list[Value]:
+        """One row's inputs times each register of columns."""
+        return [self.dot(core, total, word, inputs) for total, word in zip(totals, weights)]
+
     def in_turn(self, total: Value) -> Value:
-        """Left alone, LLVM regroups a chain of integer additions into a tree, whose branches spill on x86."""
-        return total.opaque("v") if "sse2" in self.features else total
+        """Left alone, LLVM regroups integer additions into trees and defers whole rows. Both spill on x86."""
+        return total.opaque("v", ordered=True) if "sse2" in self.features else total
 
     def widen(self, core: Core, total: Value) -> Value:
         """What a run of dots has summed, as one number in each lane."""
@@ -67,6 +76,10 @@ class Portable:
         # LLVM recognises this pattern as the architecture's byte shuffle.
         entries, indices = indices.type(table), indices & 15
         return gather_lanes([entries[indices[lane]] for lane in range(indices.lanes)])
+
+    def lookup_or_zero(self, table: Sequence[int], indices: Value) -> Value:
+        """As `lookup` for sixteen bytes, but 0 where the index has its top bit set."""
+        return where(indices < 128, self.lookup(table, indices), 0)
 
     def load_part(self, source: Pointer, zeros: Value, count: Value) -> Value:
         """A vector like `zeros` whose first `count` lanes are read. No later byte is touched."""
@@ -108,8 +121,8 @@ class Sums:
         rows = [self.isa.broadcasts(row, count) for row in inputs]
         for columns in words:
             for x, sums in zip(map(next, rows), self.sums):
-                for word, total in zip(columns, sums):
-                    total.value = self.isa.dot(self.core, total.value, word, x)
+                for total, value in zip(sums, self.isa.dots(self.core, [each.value for each in sums], columns, x)):
+                    total.value = value
 
     def values(self) -> list[Value]:
         return [self.isa.widen(self.core, total.value) for row in self.sums for total in row]

@@ -45,6 +45,10 @@ class Pointer:
     def store(self, value: Value) -> None:
         BUILDER.get().store(value.ir, self.ir, align=1)
 
+    def opaque(self) -> Pointer:
+        """The same address, so hidden that what is stored there really goes to memory."""
+        return at(Value(BUILDER.get().ptrtoint(self.ir, I64.ir()), I64).opaque("r"))
+
     def follow(self) -> Pointer:
         """The address stored at this address."""
         return Pointer(BUILDER.get().load(self.ir, align=8, typ=POINTER))

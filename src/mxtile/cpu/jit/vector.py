@@ -190,10 +190,13 @@ class Value:
         values = _match(self, *others)
         return intrinsic(f"llvm.{name}.{values[0].suffix}", values[0].type, values[0].lanes, *values)
 
-    def opaque(self, register: str) -> Value:
-        """The same value in this class of register, which the optimiser cannot see through. It costs no instruction."""
+    def opaque(self, register: str, ordered: bool = False) -> Value:
+        """The same value in this class of register, which the optimiser cannot see through. It costs no instruction.
+
+        If `ordered`, loads, stores and other such values stay on their side of it.
+        """
         signature = ir.FunctionType(self.ir.type, [self.ir.type])
-        return Value(BUILDER.get().asm(signature, "", f"={register},0", [self.ir], False), self.type, self.lanes)
+        return Value(BUILDER.get().asm(signature, "", f"={register},0", [self.ir], ordered), self.type, self.lanes)
 
     def reduce(self, name: str) -> Value:
         """Combine integer lanes by "add", "umax", "or" and so on."""

@@ -4,13 +4,14 @@ Each lane holds one output column. If a lane's codes make w words, word j holds 
 which masks and shifts yield without moving anything between lanes. Inputs are staged in the same order.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from mxtile.cpu.isa import Isa
 from mxtile.cpu.isa.cores import Core
-from mxtile.cpu.jit.vector import I8, I16, U8, U16, U32, Value, where
+from mxtile.cpu.jit.flow import forget_memory, stack
+from mxtile.cpu.jit.vector import F16, F32, I8, I16, U8, U16, U32, Value, where
 from mxtile.cpu.kernels import numerics
-from mxtile.formats.elements import BF16, Element, Integer
+from mxtile.formats.elements import BF16, Element, Integer, Minifloat, Tapered
 
 _EACH_BYTE = 0x01010101
 
@@ -58,8 +59,9 @@ def float_words(
         if core.depth == 2 and len(table) <= isa.table_size(16):
             halves = [bits >> 16 for bits in table]
             return [isa.lookup(halves, (raw >> j * element.bits).view(U16)).view(U32) for j in range(count)]
-        by_bytes = isa.table_size(32) < len(table) <= 2 * isa.table_size(8)
-        if by_bytes and not (isinstance(element, Integer) and element.bits == 8):
+        # Long tables take many shuffles, which only a type with no arithmetic to its codes is worth.
+        short = len(table) <= 2 * isa.table_size(8) or isinstance(element, Tapered)
+        if short and len(table) > isa.table_size(32) and not (isinstance(element, Integer) and element.bits == 8):
             return _from_pairs(core, _pairs_by_bytes(isa, element, raw))
     if element == BF16:
         return _from_pairs(core, [raw])
@@ -67,6 +69,26 @@ def float_words(
     singles = [where(x.equals(0.0), -0.0, x) for x in singles] if lowered else singles
     words = [(x if zero_point is None else x - zero_point).view(U32) for x in singles]
     return words if core.depth == 1 else [words[j] >> 16 | words[j + count] for j in range(count)]
+
+
+def through_float16(element: Element, lines: Sequence[Value]) -> Iterator[Value]:
+    """Minifloats of a byte each, as float32 over 2^(15 - bias): what their bits mean where float16 has its own."""
+    assert isinstance(element, Minifloat)
+    spare, missing, lanes = 7 - element.sign_bit, 5 - element.exponent_bits, lines[0].lanes
+    last_place = 1 << 10 - element.mantissa_bits
+    sign_and_magnitude = 0x8000 | ((1 << element.sign_bit) - 1) * last_place
+    # Counted up by one, only NaN has no magnitude. Counted down again, it borrows, and so fills the exponent.
+    count = int(element.specials == "nan")
+    # Converting from memory is twice as fast as from a register, and it halves the chains that must overlap.
+    halves = stack(8 * lanes * len(lines)).opaque()
+    for i, raw in enumerate(lines):
+        pairs = (raw.view(U8) + count).view(I16).shuffle([*range(0, 2 * lanes, 2), *range(1, 2 * lanes, 2)])
+        for j, codes in enumerate((pairs << 8, pairs)):
+            bits = (codes << spare >> missing & sign_and_magnitude) - count * last_place
+            (halves + (2 * i + j) * 4 * lanes).store(bits)
+    forget_memory()
+    order = (4 * i + j for i in range(len(lines)) for j in (0, 2, 1, 3))
+    return ((halves + 2 * lanes * i).load(F16, lanes).to(F32).view(U32) for i in order)
 
 
 def lowering(shift: Value) -> Callable[[Value], Value]:

@@ -12,9 +12,9 @@ from mxtile.cpu.jit.flow import Pointer, branch, index, loop, when
 from mxtile.cpu.jit.vector import Value, minimum
 from mxtile.cpu.kernels.microkernel import Microkernel, Prefetcher
 from mxtile.cpu.kernels.pairing import Pairing
-from mxtile.cpu.kernels.weights import Decoded, Keeping, Packed
+from mxtile.cpu.kernels.weights import Decoded, Keeping, Packed, Weights
 from mxtile.cpu.records import Ahead, Panel
-from mxtile.formats.strips import LINE, STRIP
+from mxtile.formats.strips import LINE, STRIP, ceil_div
 
 
 def multiply(
@@ -37,34 +37,40 @@ def multiply(
     Meanwhile `ahead`, which the next call will need, is drawn into the cache at an even pace. No panel has more
     than `width` columns.
     """
-    vectors = min(isa.vectors, width // isa.lanes)
-    tile_rows, passes = min(8, isa.tile_rows(pairing.core) * isa.vectors // vectors), width // (vectors * isa.lanes)
-    kernel = Microkernel(isa, pairing, folded, vectors, table, totals, panel.columns)
-    # Lines of weights for each value of K that a pass covers.
-    lines = sum(pairing.b.planes(4096)) / 4096 / LINE * vectors * isa.lanes / STRIP
+
+    def tile(vectors: int) -> Microkernel:
+        return Microkernel(isa, pairing, folded, min(vectors, width // isa.lanes), table, totals, panel.columns)
+
+    def lines(kernel: Microkernel, weights: Weights) -> float:
+        """What a pass of the innermost loop covers."""
+        return sum(pairing.b.planes(4096)) / 4096 / LINE * kernel.width / STRIP * weights.unroll
+
+    def passes(kernel: Microkernel, weights: Weights) -> Value:
+        return (stop - start) // weights.unroll * ceil_div(width, kernel.width)
 
     def few() -> None:
         packed = Packed(isa, pairing, folded, panel, 2)  # short passes prefetch at a steadier pace
-        each = ceil(lines * packed.unroll)
-        prefetcher = Prefetcher(ahead, (stop - start) // packed.unroll * passes * each)
-        for count in range(1, isa.few_rows + 1):
+        for count, kernel in enumerate(map(tile, isa.few_rows), 1):
             with when(rows.equals(count)):
+                each = ceil(lines(kernel, packed))
+                prefetcher = Prefetcher(ahead, passes(kernel, packed) * each)
                 kernel.run(packed, index(0), count, start, stop, partial(prefetcher.advance, each))
 
     def many() -> None:
-        packed = Packed(isa, pairing, folded, panel, 4)
+        kernel, packed = tile(isa.vectors), Packed(isa, pairing, folded, panel, 4)
+        opening_rows = isa.opening_rows(pairing.core)
+        tile_rows = min(8, isa.tile_rows(pairing.core) * isa.vectors // kernel.vectors)
         # Even when only one tile follows the first, between them they cover the next panel.
-        unroll, tiles = Decoded(isa, pairing, folded, buffer, start).unroll, (rows - isa.few_rows - 1) // tile_rows + 1
-        opening, sweeping = int(lines * packed.unroll * 0.75) + 1, min(int(lines * unroll * 0.25) + 1, 8)
-        steps = (stop - start) // packed.unroll * opening + (stop - start) // unroll * tiles * sweeping
-        prefetcher = Prefetcher(ahead, steps * passes)
+        swept, tiles = Decoded(isa, pairing, folded, buffer, start), (rows - opening_rows - 1) // tile_rows + 1
+        opening, sweeping = int(lines(kernel, packed) * 0.75) + 1, min(int(lines(kernel, swept) * 0.25) + 1, 8)
+        prefetcher = Prefetcher(ahead, passes(kernel, packed) * opening + passes(kernel, swept) * tiles * sweeping)
         for first in loop(start, stop, chunk, never_empty=True):
             last, decoded = minimum(first + chunk, stop), Decoded(isa, pairing, folded, buffer, first)
             keeping = Keeping(packed, decoded)
-            kernel.run(keeping, index(0), isa.few_rows, first, last, partial(prefetcher.advance, opening))
-            for row in loop(isa.few_rows, rows, tile_rows, never_empty=True):
+            kernel.run(keeping, index(0), opening_rows, first, last, partial(prefetcher.advance, opening))
+            for row in loop(opening_rows, rows, tile_rows, never_empty=True):
                 for count in range(1, tile_rows + 1):
                     with when(minimum(rows - row, tile_rows).equals(count)):
                         kernel.run(decoded, row, count, first, last, partial(prefetcher.advance, sweeping))
 
-    branch(rows <= isa.few_rows, few, many)
+    branch(rows <= len(isa.few_rows), few, many)

@@ -66,10 +66,14 @@ class Microkernel:
     def step(self) -> int:
         return self.pairing.step(self.folded)
 
+    @property
+    def width(self) -> int:
+        return self.vectors * self.isa.lanes
+
     def run(
         self, weights: Weights, first: Value, rows: int, start: Value, stop: Value, prefetch: Callable[[], None]
     ) -> None:
-        isa, offsets, nests = self.isa, range(0, self.vectors * self.isa.lanes, self.isa.lanes), self.pairing.nests
+        isa, offsets, nests = self.isa, range(0, self.width, self.isa.lanes), self.pairing.nests
         inputs = [self._row(first + r) for r in range(rows)]
         # Decoded weights come from the first cache, which leaves time to fetch the next tile's inputs into it.
         later = [self._row(first + rows + r) for r in range(rows)] if weights.cached and self.vectors > 1 else []
@@ -85,7 +89,8 @@ class Microkernel:
             sums = self._sums(inputs, steps, number, length, weights.unroll, prefetch)
             if not in_registers:
                 forget_memory()
-            scales = [step.scale() if self.pairing.b_rescaled else None for step in steps]
+            shortfall = None if self.pairing.shortfall == 1 else F32(self.pairing.shortfall, isa.lanes)
+            scales = [step.scale() if self.pairing.b_rescaled else shortfall for step in steps]
             if self.folded and self.pairing.core.integer:
                 sums, scales = [*map(_lowered, sums, cycle(scales))], [None] * self.vectors
             _add(totals, sums, self._scales(inputs, scales, number, self.pairing.a_rescaled and not nests))
@@ -99,7 +104,7 @@ class Microkernel:
             )
 
         add, size = (add_record, self.pairing.a_step) if nests else (add_step, self.step)
-        for column in loop(0, self.columns, offsets.stop, never_empty=True):
+        for column in loop(0, self.columns, self.width, never_empty=True):
             corner = self.totals + (first * TOTALS_STRIDE + column * 4)
             homes = [_InMemory(corner + (r * TOTALS_STRIDE + 4 * c), zeros) for r in range(rows) for c in offsets]
             totals = [Variable(home.value) if in_registers else home for home in homes]

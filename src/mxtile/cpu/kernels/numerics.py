@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial, reduce
 from itertools import pairwise
+from operator import xor
 from typing import NamedTuple
 
 import numpy as np
@@ -174,9 +175,15 @@ def _tapered_tables(element: Element) -> _TaperedTables:
 
 def lookup_bytes(isa: Isa, table: Sequence[int], indices: Value) -> Value:
     """table[index] for any number of bytes. Bits of an index above those that the table needs are ignored."""
-    size = 1 << (len(table) - 1).bit_length()
+    size = max(16, 1 << (len(table) - 1).bit_length())
+    entries = [*table] + [0] * (size - len(table))
     if size <= isa.table_size(8):
-        entries = [*table] + [0] * (max(size, 16) - len(table))
-        return _by_register(lambda part: isa.lookup(entries, part), indices, 4 * isa.lanes)
-    low, high = (lookup_bytes(isa, part, indices) for part in (table[: size // 2], table[size // 2 :]))
-    return where((indices & size // 2).equals(0), low, high)
+        return _by_register(partial(isa.lookup, entries), indices, 4 * isa.lanes)
+    # In rows of sixteen, an entry is the XOR of the changes from row to row, up to its own.
+    rows = [[0] * 16, *(entries[i : i + 16] for i in range(0, size, 16))]
+    changes = {16 * i: [*map(xor, *pair)] for i, pair in enumerate(pairwise(rows)) if pair[0] != pair[1]}
+
+    def look_up(part: Value) -> Value:
+        return reduce(xor, (isa.lookup_or_zero(change, part - start) for start, change in changes.items()))
+
+    return _by_register(look_up, indices & size - 1, 4 * isa.lanes)

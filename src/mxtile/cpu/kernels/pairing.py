@@ -43,6 +43,7 @@ class Pairing:
     b: Encoding
     core: Core
     exact: bool = False  # totals are int32
+    through_float16: bool = False  # the processor's conversion from float16 decodes the weights
 
     @cached_property
     def dots(self) -> bool:
@@ -66,6 +67,12 @@ class Pairing:
     def unit(self, operand: Encoding) -> float:
         """What 1 stands for in the values that the core multiplies."""
         return (operand.element.unit or 1.0) if self.core.integer else 1.0
+
+    @cached_property
+    def shortfall(self) -> float:
+        """The factor that sums lack where the weights' exponents were read with float16's bias."""
+        element = self.b.element
+        return 2.0 ** (15 - element.bias) if self.through_float16 and isinstance(element, Minifloat) else 1.0
 
     @cached_property
     def a_normalised(self) -> bool:
@@ -149,4 +156,6 @@ def _core(isa: Isa, a: Encoding, b: Encoding) -> Core:
 def pair(isa: Isa, a: Encoding, b: Encoding, k: int) -> Pairing:
     core = _core(isa, a, b)
     rescaled = any(e.scale and e.block for e in (a, b))
-    return Pairing(a, b, core, exact=core.integer and not rescaled and k * a.integer_bound * b.integer_bound < 2**31)
+    exact = core.integer and not rescaled and k * a.integer_bound * b.integer_bound < 2**31
+    no_table = isinstance(b.element, Minifloat) and 1 << b.element.sign_bit > isa.table_size(8)
+    return Pairing(a, b, core, exact, core == FLOAT_FMA and no_table and isa.converts_float16)

@@ -31,7 +31,7 @@ def dots(isa: Isa, core: Core, rows: Value, columns: Value, source: Rows[Value],
     weights = [(data + 64 * i).load(U32, isa.lanes) for i in range(2)]
     totals = [Variable(type(0, isa.lanes)) for _ in range(chains(isa))]
     for i in loop(0, rows * columns):
-        for j, total in enumerate(totals):
-            x = (data + i % 64 * 64 + j // 2 * 4).load(U32).splat(isa.lanes)
-            total.value = isa.dot(core, total.value, weights[j % 2], x)
+        for j, (first, second) in enumerate(zip(totals[::2], totals[1::2])):
+            x = (data + i % 64 * 64 + j * 4).load(U32).splat(isa.lanes)
+            first.value, second.value = isa.dots(core, [first.value, second.value], weights, x)
     return sum((total.value.view(U32) for total in totals), U32(0)).reduce("or")

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from mxtile.cpu.isa import Isa
 from mxtile.cpu.jit.flow import Pointer, at, index
-from mxtile.cpu.jit.vector import F32, I32, U8, U32, Value, maximum, minimum
+from mxtile.cpu.jit.vector import F32, I32, U8, U32, Value, fma, maximum, minimum
 from mxtile.cpu.kernels import decode, numerics
 from mxtile.cpu.kernels.pairing import FOLD_BITS, Pairing
 from mxtile.cpu.records import GROUP, PANEL, Panel
@@ -41,6 +41,12 @@ def largest_exponent(exponents: Value) -> Value:
     return reduce(
         lambda x, bits: maximum(x.view(U8), (x << bits | x >> 32 - bits).view(U8)).view(U32), (16, 8), exponents
     )
+
+
+def _power_of_two(codes: Value, unit: float) -> Value:
+    """E8M0 times a unit. The last code reads as infinity, which the subtraction turns into NaN."""
+    power = maximum(codes << 23 & numerics.INFINITY, 1 << 22).view(F32)
+    return fma(power, -(1 - unit), power)
 
 
 class Packed:
@@ -87,6 +93,8 @@ class _PackedStep:
 
     def scale(self) -> Value:
         unit = self.pairing.unit(self.encoding)
+        if self.shifts is None and self.encoding.scale == E8M0:
+            return _power_of_two(self._of_block(self.scales, 8, self.k), unit)
         if self.shifts is None:
             return self._scale_at(self.k) * unit
         if not self.pairing.core.integer:
@@ -104,6 +112,8 @@ class _PackedStep:
         if core.integer:
             decoded = (word for raw in lines for word in decode.integer_words(self.isa, core, element, raw, shift))
             return self.isa.arrange(core, decoded)
+        if self.pairing.through_float16:
+            return self._dequantized(decode.through_float16(element, [*lines]), k, count)
         zero = self._zero_at(self.k).to(F32) if self.encoding.zero_points and self.pairing.dots else None
         lowered = shift is not None
         words = (word for raw in lines for word in decode.float_words(self.isa, core, element, raw, zero, lowered))
