@@ -14,7 +14,7 @@ from conftest import guarded
 import mxtile
 from mxtile.cpu import isa, machine
 from mxtile.cpu.jit import compiler
-from mxtile.cpu.kernels import mainloop, pairing, quantize
+from mxtile.cpu.kernels import dequantize, mainloop, pairing, quantize
 from mxtile.formats.elements import BF16, E2M1, E8M0, FP32, INT8
 from mxtile.formats.strips import Encoding
 
@@ -136,7 +136,7 @@ def test_conversions_for_any_processor_call_no_library(name, format):
     """The loader links memcpy and its like, and nothing else."""
     encoding = mxtile.QuantizedTensor.empty(mxtile.get_format(format), (2, 256), "meta").encoding
     code = assembly(quantize.quantize, named(name), BF16, encoding, quantize.Recipe())
-    code += assembly(quantize.dequantize, named(name), encoding, BF16)
+    code += assembly(dequantize.dequantize, named(name), encoding, BF16)
     assert not re.search(r"\b(__\w+|round\w*f|rintf|fmaf)\b", code)
 
 

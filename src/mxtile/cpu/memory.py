@@ -2,8 +2,9 @@
 
 import struct
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ import torch
 from mxtile.cpu.jobs import JOB
 from mxtile.formats.strips import round_up
 
-_HUGE_PAGE = 2 << 20
+_HUGE_PAGE, _RECYCLED = 2 << 20, 32 << 20
+_CPU = torch.device("cpu")
 SCRATCH_BUDGET = 128 << 20  # for what grows with the rows; longer batches go in chunks
 
 
@@ -22,6 +24,13 @@ def allocate(size: int) -> torch.Tensor:
     raw = np.empty(size + align, np.uint8)
     start = -raw.ctypes.data % align
     return torch.from_numpy(raw[start : start + size])
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """On huge pages if too large for malloc to recycle: faulting in small ones takes longer than filling them."""
+    if (size := prod(shape) * dtype.itemsize) < _RECYCLED:
+        return torch.empty(shape, dtype=dtype, device=_CPU)
+    return allocate(size).view(dtype).view(*shape)
 
 
 def words(record: Iterable[Any]) -> list[int]:

@@ -29,20 +29,29 @@ def by_row(tensor: torch.Tensor) -> torch.Tensor:
     return matrix if matrix.stride(1) == 1 and not matrix.is_neg() else matrix.resolve_neg().contiguous()
 
 
-def plain_rows(tensor: torch.Tensor, owners: Owners) -> Rows[int]:
+def plain_at(address: int, stride: int) -> Rows[int]:
+    return Rows(address, stride, 0, 0, 0, 0, 1, 1, 0, 0)
+
+
+def _start_and_stride(tensor: torch.Tensor, owners: Owners) -> tuple[int, int]:
     owners.append(matrix := by_row(tensor))
-    return Rows(matrix.data_ptr(), matrix.stride(0) * matrix.itemsize, 0, 0, 0, 0, 1, 1, 0, 0)
+    return matrix.data_ptr(), matrix.stride()[0] * matrix.itemsize
 
 
-def rows_of(q: QuantizedTensor, owners: Owners) -> Rows[int]:
-    """The rows of a tensor that is neither packed nor transposed."""
-    rows, format, shape = plain_rows(q.codes, owners), q.format, q.shape
+def plain_rows(tensor: torch.Tensor, owners: Owners) -> Rows[int]:
+    return plain_at(*_start_and_stride(tensor, owners))
+
+
+def rows_of(q: QuantizedTensor, owners: Owners, factors: torch.Tensor | None = None) -> Rows[int]:
+    """The rows of a tensor that is neither packed nor transposed. `factors` are its global scale's, if at hand."""
+    format, shape = q.format, q.shape
     if format.scale is None:
-        return rows
-    factors = None if q.global_scale is None else row_factors(q.global_scale, shape)
-    scales, zeros, height = address(q.scales, owners), address(q.zero_points, owners), shape[-2]
+        return plain_rows(q.codes, owners)
+    if factors is None and q.global_scale is not None:
+        factors = row_factors(q.global_scale, shape)
+    planes, height = (address(q.scales, owners), address(q.zero_points, owners), address(factors, owners)), shape[-2]
     blocks, block_rows = format.grid(height, shape[-1])[1], format.extent(height, shape[-1])[0]
-    return Rows(rows.codes, rows.stride, scales, zeros, address(factors, owners), blocks, height, block_rows, 0, 0)
+    return Rows(*_start_and_stride(q.codes, owners), *planes, blocks, height, block_rows, 0, 0)
 
 
 def output(how: Finish, shape: tuple[int, int], filled: int) -> torch.Tensor | QuantizedTensor:

@@ -9,11 +9,12 @@ from mxtile.cpu import machine, operands
 from mxtile.cpu.isa import Isa
 from mxtile.cpu.jit.compiler import kernel
 from mxtile.cpu.jobs import BUFFER_BYTES, MAX_ROWS, PANEL_BYTES, Blocking, Conversion, Product
+from mxtile.cpu.kernels.dequantize import dequantize
 from mxtile.cpu.kernels.finish import Epilogue, finish
 from mxtile.cpu.kernels.mainloop import multiply
 from mxtile.cpu.kernels.pack import pack
 from mxtile.cpu.kernels.pairing import Pairing
-from mxtile.cpu.kernels.quantize import Recipe, dequantize, quantize
+from mxtile.cpu.kernels.quantize import Recipe, quantize
 from mxtile.cpu.kernels.stage import stage
 from mxtile.cpu.memory import Record
 from mxtile.cpu.operands import NO_ROWS, Owners

@@ -73,7 +73,8 @@ def quantize(
     if format.scale is None:
         q = QuantizedTensor(format, matrices.shape, matrices.to(dtype_of(format.element), copy=True))
     else:
-        scales, zero_points = (None if t is None else torch.atleast_2d(t) for t in (scales, zero_points))
+        if scales is not None:
+            scales, zero_points = (None if t is None else torch.atleast_2d(t) for t in (scales, zero_points))
         how = Quantization(format, rule, rounding, scales, zero_points, global_scale, asymmetric)
         q = backend(x.device).quantize(matrices, how)
     q = reshaped(q, x.shape) if x.ndim == 1 else q

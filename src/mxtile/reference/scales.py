@@ -48,16 +48,12 @@ def _row_amax(x: torch.Tensor) -> torch.Tensor:
 
 def global_scale(format: Format, x: torch.Tensor, by_row: bool = False) -> torch.Tensor:
     """The float32 scale that brings each matrix's (or row's) largest block scale to the top of its type."""
+    assert format.scale
     amax = _row_amax(x)
     if not x.is_cpu or not amax.isfinite().all():  # elsewhere, asking would make the host wait
         amax = _row_amax(x.nan_to_num(0.0, 0.0, 0.0))
     amax = F.pad(amax, (0, 0 if by_row else 1)).float()
-    return global_scale_for(format, amax if by_row else amax.amax(-1))
-
-
-def global_scale_for(format: Format, amax: torch.Tensor) -> torch.Tensor:
-    assert format.scale
-    scale = _over(amax, format.element.max * format.scale.max)
+    scale = _over(amax if by_row else amax.amax(-1), format.element.max * format.scale.max)
     return torch.where(scale > 0, scale, 1.0)
 
 

@@ -4,10 +4,11 @@ Floats are compared as integers of their own width, which order as magnitudes do
 """
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from mxtile.cpu.isa import Isa
 from mxtile.cpu.jit.flow import Index, Variable, at, loop, stack, sweep
-from mxtile.cpu.jit.vector import F32, I64, U32, Type, Value, concatenate, maximum, where
+from mxtile.cpu.jit.vector import F32, I64, U32, Type, Value, maximum, where
 from mxtile.cpu.kernels import numerics
 from mxtile.cpu.kernels.rows import Row, wide
 from mxtile.cpu.records import Rows
@@ -68,6 +69,11 @@ def finite_maxima(
         (at(target.codes) + (target.row + r) * target.stride).store(top.view(F32))
 
 
+class _Part(NamedTuple):
+    words: Value
+    blocks: list[int]  # the one that each word belongs to
+
+
 class Maxima:
     """Numbered blocks of some `lanes`, each folded to a register or less. A register of them is reduced at once."""
 
@@ -88,15 +94,28 @@ class Maxima:
 
     def get(self, first: Value) -> Value:
         """float32, for a register of blocks. The lanes of those that were not put are arbitrary."""
-        register, start = 4 * self.isa.lanes, self.buffer + first * self.size
-        lanes, run = register * 8 // self.type.bits, self.size * 8 // self.type.bits
-        parts = [(start + i).load(self.type, lanes) for i in range(0, self.isa.lanes * self.size, register)]
-        while len(parts) > 1:
-            parts, run = [_halved(concatenate(pair), run) for pair in zip(parts[::2], parts[1::2])], run // 2
-        words = parts[0].view(U32)
-        if run == 2:
-            words = maximum(words >> 16, words & 0xFFFF)
-        return numerics.decode(self.isa, self.element, words)
+        lanes, start = self.isa.lanes, self.buffer + first * self.size
+        parts = [
+            _Part((start + 4 * word).load(U32, lanes), [(word + i) * 4 // self.size for i in range(lanes)])
+            for word in range(0, lanes * self.size // 4, lanes)
+        ]
+        # Shuffles within 128 bits are the cheapest, so they come while there are many registers.
+        for stage in range(len(parts).bit_length() - 1):
+            parts = [self._merged(a, b, stage < 2) for a, b in zip(parts[::2], parts[1::2])]
+        ((words, blocks),) = parts
+        if self.type.bits == 16:
+            words = maximum(words.view(self.type), (words >> 16).view(self.type)).view(U32) & 0xFFFF
+        return numerics.decode(self.isa, self.element, words.shuffle(map(blocks.index, range(lanes))))
+
+    def _merged(self, a: _Part, b: _Part, near: bool) -> _Part:
+        """The maxima of neighbouring words, or of neighbouring groups of four, from two registers."""
+        lanes, blocks = self.isa.lanes, a.blocks + b.blocks
+        if near:
+            picks, apart = [i // 4 * 4 + i % 2 * 2 + i % 4 // 2 * lanes for i in range(lanes)], 1
+        else:
+            picks, apart = [i // 4 * 8 + i % 4 for i in range(lanes)], 4
+        first, second = (a.words.shuffle((i + j for i in picks), b.words).view(self.type) for j in (0, apart))
+        return _Part(maximum(first, second).view(U32), [blocks[i] for i in picks])
 
 
 def _halved(x: Value, run: int) -> Value:

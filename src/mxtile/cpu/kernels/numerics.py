@@ -1,20 +1,37 @@
 """Codes to float32 and back, one per 32-bit lane."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import cache, partial, reduce
 from itertools import pairwise
 from operator import xor
-from typing import NamedTuple
 
 import numpy as np
 
 from mxtile.cpu.isa import Isa
 from mxtile.cpu.jit.flow import constant_array
-from mxtile.cpu.jit.vector import F16, F32, I32, U8, U16, U32, Type, Value, concatenate, fma, maximum, minimum, where
+from mxtile.cpu.jit.vector import (
+    BOOL,
+    F16,
+    F32,
+    I16,
+    I32,
+    I64,
+    U8,
+    U16,
+    U32,
+    Type,
+    Value,
+    concatenate,
+    fma,
+    interleave,
+    maximum,
+    minimum,
+    where,
+)
 from mxtile.formats import elements
 from mxtile.formats.elements import Element, Integer, Minifloat, PowerOfTwo, Tapered
 
+Pair = Sequence[Value]  # the even columns, then the odd
 SIGN, INFINITY, NAN = 0x80000000, 0x7F800000, 0x7FC00000
 _HALF = Minifloat("fp16", 16, "float16", 5, 10, bias=15, specials="ieee")
 
@@ -48,6 +65,8 @@ def decode(isa: Isa, element: Element, codes: Value) -> Value:
         return (codes << 16).view(F32)
     if element == elements.FP16:
         return codes.to(U16).view(F16).to(F32) if isa.converts_float16 else _decode_minifloat(_HALF, codes)
+    if not codes.lanes and not isinstance(element, Integer):
+        return (constant_array(U32(float_table(element))) + (codes % len(float_table(element))).to(I64) * 4).load(F32)
     if codes.lanes >= isa.lanes and len(float_table(element)) <= isa.table_size(32):
         return _by_register(lambda part: isa.lookup(float_table(element), part), codes, isa.lanes).view(F32)
     if isinstance(element, Integer):
@@ -59,6 +78,44 @@ def decode(isa: Isa, element: Element, codes: Value) -> Value:
     if isinstance(element, Minifloat):
         return _decode_minifloat(element, codes)
     return constant_array(U32(float_table(element))).gather(F32, codes & 255)
+
+
+def decode_pair(isa: Isa, element: Element, raw: Value) -> Pair:
+    """Stored bytes as two vectors. Neighbours share a lane until the last step, which saves moving them apart."""
+    if element.bits == 32:
+        return split(decode(isa, element, raw.view(U32)))
+    if element == elements.FP16:
+        return split(decode(isa, element, raw.view(U16).to(U32)))
+    if element == elements.BF16:
+        return (raw.view(U32) << 16).view(F32), (raw.view(U32) & 0xFFFF0000).view(F32)
+    if isinstance(element, Tapered):
+        high, low = bfloat_bytes(isa, float_table(element), raw.view(U8))
+        return decode_pair(isa, elements.BF16, interleave(low, high))
+    both, shifts = raw.view(Type("u", 2 * element.bits)), (0, element.bits)
+    if isinstance(element, Minifloat) and isa.converts_float16 and len(float_table(element)) > isa.table_size(32):
+        return [_through_float16(element, both.to(U16) >> shift) for shift in shifts]
+    return [decode(isa, element, both.to(U32) >> shift) for shift in shifts]
+
+
+def bfloat_bytes(isa: Isa, table: Sequence[int], codes: Value) -> tuple[Value, Value]:
+    """The high and the low byte of each code's bfloat16, from float32 bits. In a table of 256, bit 7 is the sign."""
+    high, low = (lookup_bytes(isa, [bits >> shift & 255 for bits in table[:128]], codes) for shift in (24, 16))
+    if len(table) < 256:
+        return high, low
+    nan = codes.equals(128) & BOOL(table[128] != SIGN)  # in place of -0
+    return where(nan, 255, high | codes & 128), where(nan, 255, low)
+
+
+def _through_float16(element: Minifloat, codes: Value) -> Value:
+    """A code's bits, moved to where float16 has them, are its value over 2^(15 - bias)."""
+    last = 1 << 10 - element.mantissa_bits
+    halves = codes.view(I16) << 15 - element.sign_bit >> 5 - element.exponent_bits
+    if element.specials == "nan":
+        assert element.exponent_bits == 4
+        halves ^= halves + last & 0x4000  # clears the sign's copy; only NaN's magnitude carries into it, and sets it
+    else:
+        halves &= 0x8000 | (last << element.sign_bit) - 1
+    return halves.view(F16).to(F32) * 2.0 ** (15 - element.bias)
 
 
 def _decode_minifloat(element: Minifloat, codes: Value) -> Value:
@@ -73,104 +130,58 @@ def _decode_minifloat(element: Minifloat, codes: Value) -> Value:
     return (value.view(U32) | (codes << (31 - element.sign_bit)) & SIGN).view(F32)
 
 
-def narrow(isa: Isa, element: Element, x: Value) -> Value:
-    """Round to a plain float type, as a cast does. The result has the type's width."""
-    if element == elements.FP32:
-        return x
-    if element == elements.BF16:
-        bits = x.view(U32)
-        return (where(x.equals(x), bits + 0x7FFF + (bits >> 16 & 1), NAN) >> 16).to(U16)
-    if isa.converts_float16:
-        return x.to(F16).view(U16)
-    # Saturating at 2^16 lands on infinity's code.
-    return where(x.equals(x), _encode_minifloat(isa, _HALF, x, 65536.0, "nearest", U16), 0x7E00)
-
-
 def or_zero(x: Value) -> Value:
     """NaN becomes 0."""
     return where(x.equals(x), x, 0.0)
 
 
-def encode(isa: Isa, element: Element, x: Value, rounding: str = "nearest", zero_point: Value | None = None) -> Value:
-    """The nearest code to each number, saturating, as a byte. A 4-bit code's high bits are arbitrary."""
-    if isinstance(element, Integer):
-        zero = F32(0) if zero_point is None else zero_point
-        steps = minimum(maximum(x * (1 / element.step), element.lowest - zero), element.max / element.step - zero)
-        # Adding 1.5 · 2^23 leaves the nearest integer in the low bits.
-        rounded = steps + 1.5 * 2**23
-        rounded = rounded if zero_point is None else rounded + zero_point
-        return rounded.view(U32).to(U8)
-    if isinstance(element, Minifloat):
-        return _encode_minifloat(isa, element, x, element.max, rounding, U8)
-    assert isinstance(element, Tapered)
-    return _encode_tapered(isa, element, x)
+def split(x: Value) -> Pair:
+    return (x[0::2], x[1::2]) if x.lanes else (x, x)
 
 
-def rounding_error(isa: Isa, element: Element, x: Value, rounding: str) -> Value:
-    """How far each number is from the value of its code, with either sign."""
-    if isinstance(element, Minifloat) and rounding == "nearest":
-        magnitude = minimum(abs(x), element.max)
-        anchor = _binade(element, magnitude) * 2.0 ** (23 - element.mantissa_bits)
-        return abs(x) - (magnitude + anchor - anchor)
-    return x - decode(isa, element, encode(isa, element, x, rounding).to(U32))
+def low_halves(pair: Pair) -> Value:
+    """The low 16 bits of each lane, in the columns' order."""
+    even, odd = (x.view(U32) for x in pair)
+    return (even & 0xFFFF | odd << 16).view(U16)
 
 
-def _binade(element: Minifloat, magnitude: Value) -> Value:
+def high_halves(pair: Pair) -> Value:
+    even, odd = (x.view(U32) for x in pair)
+    return (even >> 16 | odd & 0xFFFF0000).view(U16)
+
+
+def narrow(isa: Isa, element: Element, x: Value) -> Value:
+    """Round to a plain float type, as a cast does. The result has the type's width."""
+    if element == elements.FP32:
+        return x
+    if element == elements.BF16:
+        return (where(x.equals(x), to_bfloat(x), NAN) >> 16).to(U16)
+    if isa.converts_float16:
+        return x.to(F16).view(U16)
+    codes = nearest_minifloat(_HALF, split(minimum(abs(x), 65536.0)))  # which is infinity's code
+    return where(x.equals(x), codes | (x.view(U32) >> 16).to(U16) & 0x8000, 0x7E00)
+
+
+def to_bfloat(x: Value) -> Value:
+    """Rounded in the high half of each lane. A NaN stays one if its low half is zero."""
+    bits = x.view(U32)
+    return bits + 0x7FFF + (bits >> 16 & 1)
+
+
+def binade(element: Minifloat, magnitude: Value) -> Value:
     """The power of two at or below it, or the type's least normal value."""
-    return maximum(magnitude.view(I32) & INFINITY, (128 - element.bias) << 23).view(F32)
+    return (maximum(magnitude.view(I32), (128 - element.bias) << 23) & INFINITY).view(F32)
 
 
-def _encode_minifloat(isa: Isa, element: Minifloat, x: Value, largest: float, rounding: str, type: Type) -> Value:
-    mantissa, magnitude = element.mantissa_bits, minimum(abs(x).view(I32), F32(largest).view(I32)).view(F32)
-    binade = _binade(element, magnitude)
-    if rounding == "nearest":
-        # Adding a float whose last place is this binade's step rounds, and leaves the count of steps in the low bits.
-        # That float also brings the low byte of the offset between float32's exponent and the type's.
-        high, low = divmod(-((128 - element.bias + 23 - mantissa) << mantissa), 256)
-        steps = fma(binade, 2.0 ** (23 - mantissa) + low * 2.0**-mantissa, magnitude).view(I32)
-        codes = steps + (steps >> 23 - mantissa) + 256 * high
-    else:
-        exact = magnitude * (((254 + mantissa) << 23) - binade.view(I32)).view(F32)
-        steps = exact.to(I32)
-        fraction = exact - steps.to(F32)
-        steps += (fraction >= 0.5 if rounding == "away" else (fraction > 0.0) & (x < 0.0)).to(I32)
-        codes = steps + (binade.view(I32) - ((128 - element.bias) << 23) >> 23 - mantissa)
-    sign = 1 << element.sign_bit
-    return (codes.view(U32) | x.view(U32) >> 31 - element.sign_bit & sign).to(type)
-
-
-def _encode_tapered(isa: Isa, element: Tapered, x: Value) -> Value:
-    """Rounding ties away depends on a float's exponent and top four mantissa bits only."""
-    tables = _tapered_tables(element)
-    top = (x.view(U32) >> 16).to(U16)
-    slot = minimum(top & 0x7FFF, tables.largest).generic("usub.sat", tables.least) >> 3
-    binade, fraction = (slot >> 4).to(U8), slot.to(U8) & 15
-    steps = lookup_bytes(isa, tables.steps, lookup_bytes(isa, tables.kinds, binade) | fraction)
-    codes = lookup_bytes(isa, tables.codes, lookup_bytes(isa, tables.ranks, binade) + steps)
-    return where(codes.equals(0), codes, codes | (top >> 8).to(U8) & 128)
-
-
-class _TaperedTables(NamedTuple):
-    """A magnitude's rank among the values is that of its binade's start, plus some steps within the binade."""
-
-    least: int  # the bfloat16 bits at which the first binade starts; all of it rounds to zero
-    largest: int
-    ranks: list[int]  # by binade
-    kinds: list[int]  # by binade: where its sixteen entries of `steps` start
-    steps: list[int]
-    codes: list[int]  # by rank
-
-
-@cache
-def _tapered_tables(element: Element) -> _TaperedTables:
-    values, codes = zip(*sorted((v, code) for code, v in enumerate(element.values[:128]) if math.isfinite(v)))
-    midpoints = [(a + b) / 2 for a, b in pairwise(values)]
-    least, largest = (np.array([midpoints[0] / 2, element.max], np.float32).view(np.uint32) >> 16).tolist()
-    starts = (np.arange(least, largest + 128, 8, dtype=np.uint32) << 16).view(np.float32)
-    ranks = np.searchsorted(midpoints, starts, "right").reshape(-1, 16)
-    steps, kinds = np.unique(ranks - ranks[:, :1], axis=0, return_inverse=True)
-    by_binade = ranks[:, 0].tolist(), (kinds.ravel() * 16).tolist()
-    return _TaperedTables(least, largest, *by_binade, steps.ravel().tolist(), list(codes))
+def nearest_minifloat(element: Minifloat, magnitudes: Pair) -> Value:
+    """16-bit codes, as if the type's exponent had no upper limit."""
+    mantissa = element.mantissa_bits
+    # Adding a float whose last place is this binade's step rounds, and leaves the count of steps in the low bits.
+    # That float also brings the difference between its exponent and the type's.
+    offset = -((128 - element.bias + 23 - mantissa) << mantissa) % 0x10000
+    sums = [fma(binade(element, x), (2**23 + offset) / 2**mantissa, x) for x in magnitudes]
+    exponents = high_halves(sums)
+    return low_halves(sums) + (exponents >> 7 - mantissa if mantissa < 7 else exponents << mantissa - 7)
 
 
 def lookup_bytes(isa: Isa, table: Sequence[int], indices: Value) -> Value:

@@ -1,4 +1,4 @@
-"""Floats to codes and scales, and back."""
+"""Rows of floats to codes and scales."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 from mxtile.cpu.isa import Isa
 from mxtile.cpu.jit.flow import Index, Pointer, index, loop, stack, sweep, when
-from mxtile.cpu.jit.vector import F32, I8, I32, U32, Type, Value, concatenate, maximum, minimum, where
+from mxtile.cpu.jit.vector import F32, I8, I32, U8, U32, Type, Value, concatenate, maximum, minimum, where
 from mxtile.cpu.kernels import maxima, numerics, scales
-from mxtile.cpu.kernels.rows import LANES, Row, store, wide
+from mxtile.cpu.kernels.encode import encode, encode_each
+from mxtile.cpu.kernels.rows import LANES, Row, wide
 from mxtile.cpu.records import Rows
-from mxtile.formats.elements import E8M0, Element
+from mxtile.formats.elements import E8M0, FP32, Element, Minifloat
 from mxtile.formats.strips import Encoding, ceil_div, round_up
 
 _UNROLLED = 128  # the longest block whose loops are unrolled
@@ -23,24 +24,6 @@ class Recipe:
     rounding: str = "nearest"
     row_global: bool = False  # whether to choose a global scale for each row, instead of reading it
     tall: bool = False  # whether all the rows of a call share their blocks
-
-
-def dequantize(
-    isa: Isa,
-    encoding: Encoding,
-    element: Element,
-    rows: Value,
-    columns: Value,
-    source: Rows[Value],
-    target: Rows[Value],
-) -> None:
-    for r in loop(0, rows):
-        row, out = Row(isa, encoding, source, r), Row(isa, Encoding(element), target, r)
-
-        def piece(k: Value, count: Value | None, row: Row = row, out: Row = out) -> None:
-            store(isa, out.address(k), numerics.narrow(isa, element, row.values(k, count)), count)
-
-        sweep(0, columns, LANES, piece)
 
 
 def quantize(
@@ -56,7 +39,8 @@ def quantize(
     quantizer = _Quantizer(isa, element, encoding, recipe, source, target)
     if recipe.row_global:
         for r in loop(0, rows):
-            _choose_global_scale(*quantizer.ends(r), columns)
+            floats, codes = quantizer.ends(r)
+            codes.factor.store(scales.global_scale(encoding, maxima.largest_finite(floats, columns)))
     if recipe.rule == "given":
         for r in loop(0, rows):
             _with_given_scales(*quantizer.ends(r), recipe.rounding, columns)
@@ -70,15 +54,21 @@ def _with_given_scales(source: Row, target: Row, rounding: str, columns: Value) 
     def piece(k: Value, count: Value | None) -> None:
         zero = target.zero_points(k, count, lanes) if target.encoding.zero_points else None
         x = source.values(k, count, lanes) / scales.divisor(target.scales(k, count, lanes) * target.global_scale())
-        target.store_codes(k, numerics.encode(isa, target.encoding.element, numerics.or_zero(x), rounding, zero), count)
+        target.store_codes(k, encode_each(isa, target.encoding.element, x, rounding, zero), count)
 
     sweep(0, columns, lanes, piece)
 
 
-def _choose_global_scale(source: Row, target: Row, columns: Value) -> None:
-    assert target.encoding.scale
-    scale = maxima.largest_finite(source, columns) / (target.encoding.element.max * target.encoding.scale.max)
-    target.factor.store(where(scale > 0.0, scale, 1.0))
+def global_scales(
+    isa: Isa, encoding: Encoding, rows: Value, columns: Value, source: Rows[Value], target: Rows[Value]
+) -> None:
+    """One scale for each row of float32 maxima. It goes to the target, and replaces all of them."""
+    for r in loop(0, rows):
+        row = Row(isa, Encoding(FP32), source, r)
+        scale = scales.global_scale(encoding, maxima.largest_finite(row, columns))
+        Row(isa, Encoding(FP32), target, r).start.store(scale)
+        for column in loop(0, columns):
+            row.address(column).store(scale)
 
 
 class _Run(NamedTuple):
@@ -87,8 +77,7 @@ class _Run(NamedTuple):
     source: Row
     target: Row
     row: Value
-    block: Value  # the first one's number in its row
-    slot: Value  # and in the tile
+    slot: Value  # the first block's number
     start: Value
     length: Index
 
@@ -105,10 +94,12 @@ class _Quantizer:
         shared = block > 1 and wide(isa) % block == 0 and recipe.rule != "mse"
         self.lanes = wide(isa) if shared or block % wide(isa) == 0 else 2 * LANES
         self.sharing = self.lanes // block if shared else 1  # blocks in a run
-        self.capacity = min(_TILE_BLOCKS, round_up(ceil_div(_TILE_VALUES, block or _TILE_VALUES), LANES))
+        self.batch = wide(isa) if isinstance(self.scale, Minifloat) else isa.lanes  # scales chosen at once
+        self.capacity = min(_TILE_BLOCKS, round_up(ceil_div(_TILE_VALUES, block or _TILE_VALUES), self.batch))
         self.keys = [maxima.positive, maxima.negative] if encoding.zero_points else [maxima.magnitude]
         self.maxima = [maxima.Maxima(isa, element, self.capacity, self.lanes // self.sharing) for _ in self.keys]
-        self.codes, self.factors, self.zeros = (stack(4 * self.capacity) for _ in range(3))
+        self.codes, self.zero_codes = stack(4 * self.capacity), stack(self.capacity)
+        self.factors, self.masks, self.zeros = (stack(4 * self.capacity) for _ in range(3))
 
     def ends(self, row: Value, column: Index = 0) -> tuple[Row, Row]:
         source, target = (at._replace(column=at.column + column) for at in (self.source, self.target))
@@ -128,8 +119,11 @@ class _Quantizer:
                 for run in self._runs(top, down, left, across):
                     self._measure(run)
                 global_scale = self.ends(top)[1].global_scale()
-                for slot in loop(0, self._slots(across) * (1 if tall else down), self.isa.lanes, never_empty=True):
+                for slot in loop(0, self._slots(across) * (1 if tall else down), self.batch, never_empty=True):
                     self._choose(slot, global_scale)
+                for run in self._runs(top, down, left, across) if self.recipe.rule == "mse" else ():
+                    self._refine(run)
+                self._store_scales(top, index(1) if tall else down, left, across)
                 for run in self._runs(top, down, left, across):
                     self._encode(run, ahead)
 
@@ -145,18 +139,17 @@ class _Quantizer:
             ends, first = self.ends(top + r, left), r * (0 if self.recipe.tall else self._slots(columns))
             whole, rest = (columns // size, columns % size) if size else (index(0), columns)
             for j in loop(0, whole) if size else ():
-                block = j * self.sharing
-                yield _Run(*ends, r, block, first + block, j * size, size if size <= _UNROLLED else index(size))
+                yield _Run(*ends, r, first + j * self.sharing, j * size, size if size <= _UNROLLED else index(size))
             with when(rest > 0):
-                block = whole * self.sharing
-                yield _Run(*ends, r, block, first + block, whole * size, rest)
+                yield _Run(*ends, r, first + whole * self.sharing, whole * size, rest)
 
     def _measure(self, run: _Run) -> None:
         for each, tops in zip(self.maxima, maxima.by_lane(run.source, self.keys, run.start, run.length, self.lanes)):
             each.put(run.slot, tops, run.row > 0 if self.recipe.tall else None)
 
     def _choose(self, slot: Value, global_scale: Value) -> None:
-        isa, element, tops = self.isa, self.encoding.element, [each.get(slot) for each in self.maxima]
+        isa, element = self.isa, self.encoding.element
+        tops = [concatenate([each.get(slot + i) for i in range(0, self.batch, isa.lanes)]) for each in self.maxima]
         if self.scale == E8M0:
             codes = scales.exponents(isa, element, tops[0], self.recipe.rule == "ceil")
             factors = scales.inverse(isa, codes)
@@ -164,37 +157,49 @@ class _Quantizer:
             if self.encoding.zero_points:
                 codes, zeros = scales.asymmetric(isa, element, self.scale, *tops)
                 (self.zeros + slot * 4).store(zeros)
+                (self.zero_codes + slot).store(zeros.to(I32).to(I8))
             else:
                 codes = scales.symmetric(isa, element, self.scale, tops[0], global_scale)
-            factors = scales.divisor(numerics.decode(isa, self.scale, codes.to(U32)) * global_scale)
+            factors = scales.divisor(scales.values(isa, self.scale, codes) * global_scale)
         (self.codes + slot * self.scale.size(1)).store(codes)
-        (self.factors + slot * 4).store(factors)
+        # A block that is not finite is encoded as zeros.
+        (self.factors + slot * 4).store(where(factors.equals(factors), factors, 1.0))
+        (self.masks + slot * 4).store(where(factors.equals(factors), U32(0xFFFFFFFF), 0))
 
-    def _by_lane(self, floats: Pointer, run: _Run) -> Value:
-        blocks = [(floats + (run.slot + i) * 4).load(F32) for i in range(self.sharing)]
-        return concatenate([each.splat(self.lanes // self.sharing) for each in blocks])
+    def _by_lane(self, items: Pointer, type: Type, run: _Run, lanes: int) -> Value:
+        """Each block's item, in its share of the lanes."""
+        blocks = [(items + (run.slot + i) * 4).load(type) for i in range(self.sharing)]
+        return concatenate([each.splat(lanes // self.sharing) for each in blocks])
+
+    def _refine(self, run: _Run) -> None:
+        code, element = self.codes + run.slot, self.encoding.element
+        best = scales.best_neighbour(run.source, element, self.recipe.rounding, code.load(U8), run.start, run.length)
+        code.store(best)
+        (self.factors + run.slot * 4).store(scales.inverse(self.isa, minimum(best, 254)))
+
+    def _store_scales(self, top: Value, rows: Value, left: Value, columns: Value) -> None:
+        block, size = self.encoding.block, self.scale.size(1)
+        count = (columns + block - 1) // block if block else index(1)
+        for r in loop(0, rows, never_empty=True):
+            target, first = self.ends(top + r, left)[1], r * self._slots(columns)
+            target.scale_address(index(0)).copy_from(self.codes + first * size, count * size)
+            if self.encoding.zero_points:
+                target.zero_address(index(0)).copy_from(self.zero_codes + first, count)
 
     def _encode(self, run: _Run, ahead: Value) -> None:
         """Meanwhile it prefetches the next tile, `ahead` bytes on."""
-        isa, element, rounding, size = self.isa, self.encoding.element, self.recipe.rounding, self.scale.size(1)
-        source, target, block = run.source, run.target, self.encoding.block
-        blocks = None if self.sharing == 1 or isinstance(run.length, int) else (run.length + block - 1) // block
-        codes = (self.codes + run.slot * size).load(Type("u", self.scale.bits), self.sharing)
-        factor, zero = self._by_lane(self.factors, run), None
-        if self.recipe.rule == "mse":
-            codes = scales.best_neighbour(source, element, rounding, codes[0], run.start, run.length)
-            factor = scales.inverse(isa, codes)
-        store(isa, target.scale_address(index(0)) + run.block * size, codes, blocks)
-        if self.encoding.zero_points:
-            zeros = (self.zeros + run.slot * 4).load(F32, self.sharing).to(I32).to(I8)
-            store(isa, target.zero_address(index(0)) + run.block, zeros, blocks)
-            zero = self._by_lane(self.zeros, run)
+        isa, element, rounding = self.isa, self.encoding.element, self.recipe.rounding
+        source, target, half = run.source, run.target, self.lanes // 2
+        factor = self._by_lane(self.factors, F32, run, half)
+        mask = self._by_lane(self.masks, U32, run, self.floats.size(self.lanes) // 4)
+        zero = [self._by_lane(self.zeros, F32, run, half)] * 2 if self.encoding.zero_points else None
+
+        def scaled(x: Value) -> Value:
+            return x * factor if self.scale == E8M0 else x / factor
 
         def piece(k: Value, count: Value | None) -> None:
             source.prefetch(k, self.lanes, ahead)
-            x = source.values(k, count, self.lanes)
-            # Only a block whose factor is NaN can give NaN.
-            x = where(factor.equals(factor), x * factor if self.scale == E8M0 else x / factor, 0.0)
-            target.store_codes(k, numerics.encode(isa, element, x, rounding, zero), count)
+            pair = numerics.decode_pair(isa, self.floats, source.stored(k, count, self.lanes).view(U32) & mask)
+            target.store_codes(k, encode(isa, element, pair, rounding, scaled, zero), count)
 
         sweep(run.start, run.length, self.lanes, piece)

@@ -3,15 +3,21 @@
 `count` is how many lanes are inside the row: None for all, and possibly negative. No byte past them is touched.
 """
 
+from collections.abc import Callable
+from functools import partial
+
 from mxtile.cpu.isa import Isa
 from mxtile.cpu.jit.flow import Index, Pointer, Variable, at, first_lanes, when
 from mxtile.cpu.jit.vector import F32, I64, U8, U16, U32, Type, Value, concatenate, interleave, iota, minimum, where
 from mxtile.cpu.kernels import numerics
 from mxtile.cpu.records import Rows
-from mxtile.formats.elements import BF16, Element
+from mxtile.formats.elements import INT8, Element
 from mxtile.formats.strips import LINE, Encoding
 
 LANES = 16  # of float32, whatever the registers hold: LLVM splits wider vectors
+WIDEST_PIECE = 4 * LANES  # a multiple of the values that any kernel converts at once
+_Piece = tuple[Value, Value | None, int]  # column, count and lanes
+_Read = Callable[[Value], Value]
 
 
 def wide(isa: Isa) -> int:
@@ -62,21 +68,24 @@ class Row:
         for line in range(0, self.encoding.element.size(lanes), LINE):
             (self.address(column) + ahead + line).prefetch()
 
-    def codes(self, column: Value, count: Value | None, lanes: int = LANES) -> Value:
-        """One per lane, in the narrowest type; those outside the row are 0."""
+    def stored(self, column: Value, count: Value | None, lanes: int) -> Value:
+        """One code per lane, or two if they are 4-bit."""
         bits = self.encoding.element.bits
         if bits > 4:
             return load(self.isa, self.address(column), Type("u", bits), lanes, count)
-        pairs = load(self.isa, self.address(column), U8, lanes // 2, None if count is None else (count + 1) >> 1)
-        codes = interleave(pairs & 15, pairs >> 4)
-        return _inside(codes, count)
+        return load(self.isa, self.address(column), U8, lanes // 2, None if count is None else (count + 1) >> 1)
+
+    def codes(self, column: Value, count: Value | None, lanes: int = LANES) -> Value:
+        """One per lane, in the narrowest type; those outside the row are 0."""
+        raw = self.stored(column, count, lanes)
+        return raw if raw.lanes == lanes else _inside(interleave(raw & 15, raw >> 4), count)
 
     def store_codes(self, column: Value, codes: Value, count: Value | None) -> None:
-        """`codes` are bytes."""
+        """`codes` are bytes, with no bit set above the element's."""
         if self.encoding.element.bits == 8:
             return store(self.isa, self.address(column), codes, count)
         pairs = _inside(codes, count).view(U16)
-        nibbles = (pairs & 15 | pairs >> 4 & 0xFFF0).to(U8)
+        nibbles = (pairs | pairs >> 4).to(U8)
         store(self.isa, self.address(column), nibbles, None if count is None else (count + 1) >> 1)
 
     def _block(self, column: Value) -> Value:
@@ -91,43 +100,39 @@ class Row:
     def zero_address(self, column: Value) -> Pointer:
         return at(self._rows.zeros) + self._block(column)
 
-    def _by_block(self, plane: Value, bits: int, column: Value, count: Value | None, lanes: int) -> Value:
-        """Each lane's item of a per-block array: a scalar where all lanes share it."""
-        type, first = Type("u", bits), at(plane) + self._block(column) * (bits // 8)
+    def _by_block(self, plane: Value, element: Element, piece: _Piece, read: _Read) -> Value:
+        """What `read` makes of each lane's item of a per-block array: a scalar where all lanes share it."""
+        (column, count, lanes), type = piece, Type("u", element.bits)
+        first = at(plane) + self._block(column) * element.size(1)
         if self.encoding.block % lanes == 0:
-            return first.load(type).to(U32)
+            return read(first.load(type).to(U32))
         if self.encoding.block == 1:
-            return load(self.isa, first, type, lanes, count).to(U32)
+            return read(load(self.isa, first, type, lanes, count).to(U32))
         if lanes > LANES:
-            halves = (self._by_block(plane, bits, column + i, less(count, i), LANES) for i in range(0, lanes, LANES))
-            return concatenate([half.splat(LANES) for half in halves])
-        return at(plane).gather(type, self._block(iota(LANES, I64) + column)).to(U32)
+            parts = ((column + i, less(count, i), LANES) for i in range(0, lanes, LANES))
+            return concatenate([self._by_block(plane, element, part, read).splat(LANES) for part in parts])
+        return read(at(plane).gather(type, self._block(iota(LANES, I64) + column)).to(U32))
 
-    def scale_codes(self, column: Value, count: Value | None, lanes: int = LANES) -> Value:
+    def scale_codes(self, column: Value, count: Value | None, read: _Read = lambda x: x, lanes: int = LANES) -> Value:
         assert self.encoding.scale
-        return self._by_block(self._rows.scales, self.encoding.scale.bits, column, count, lanes)
+        return self._by_block(self._rows.scales, self.encoding.scale, (column, count, lanes), read)
 
-    def zero_codes(self, column: Value, count: Value | None, lanes: int = LANES) -> Value:
-        return self._by_block(self._rows.zeros, 8, column, count, lanes)
+    def zero_codes(self, column: Value, count: Value | None, read: _Read = lambda x: x, lanes: int = LANES) -> Value:
+        return self._by_block(self._rows.zeros, INT8, (column, count, lanes), read)
 
     def scales(self, column: Value, count: Value | None = None, lanes: int = LANES) -> Value:
         scale = self.encoding.scale
-        return numerics.decode(self.isa, scale, self.scale_codes(column, count, lanes)) if scale else F32(1)
+        return self.scale_codes(column, count, partial(numerics.decode, self.isa, scale), lanes) if scale else F32(1)
 
     def zero_points(self, column: Value, count: Value | None, lanes: int = LANES) -> Value:
-        return numerics.signed(self.zero_codes(column, count, lanes), 8).to(F32)
+        return self.zero_codes(column, count, partial(numerics.decode, self.isa, INT8), lanes)
 
     def global_scale(self) -> Value:
         return self.factor.load(F32) if self.encoding.global_scale else F32(1)
 
     def elements(self, column: Value, count: Value | None, lanes: int = LANES) -> Value:
         """Values before any scale. Lanes outside the row are 0."""
-        element, codes = self.encoding.element, self.codes(column, count, lanes)
-        x = (
-            interleave(U16(0, lanes), codes).view(F32)
-            if element == BF16
-            else numerics.decode(self.isa, element, codes.to(U32))
-        )
+        x = numerics.decode(self.isa, self.encoding.element, self.codes(column, count, lanes).to(U32))
         return _inside(x - self.zero_points(column, count, lanes), count) if self.encoding.zero_points else x
 
     def values(self, column: Value, count: Value | None, lanes: int = LANES) -> Value:

@@ -2,13 +2,16 @@
 
 from mxtile.cpu.isa import Isa
 from mxtile.cpu.jit.flow import Index, Variable, sweep, when
-from mxtile.cpu.jit.vector import F32, I32, I64, U8, U32, Value, maximum, minimum, where
+from mxtile.cpu.jit.vector import F32, I32, I64, U8, U32, Value, fma, interleave, maximum, minimum, where
 from mxtile.cpu.kernels import numerics
+from mxtile.cpu.kernels.encode import encode_each, rounding_error
 from mxtile.cpu.kernels.numerics import INFINITY, NAN
 from mxtile.cpu.kernels.rows import LANES, Row
 from mxtile.formats.elements import BF16, E8M0, FP16, FP32, Element, Integer, Minifloat
+from mxtile.formats.strips import Encoding
 
 _PIECE = 2 * LANES
+_LOW_BITS = 24
 _LARGEST: dict[Element, float] = {FP32: (2 - 2**-23) * 2.0**127, BF16: (2 - 2**-7) * 2.0**127, FP16: 65504.0}
 
 
@@ -20,6 +23,18 @@ def divisor(scale: Value) -> Value:
 def inverse(isa: Isa, byte: Value) -> Value:
     """Of an E8M0 scale; NaN for NaN."""
     return numerics.decode(isa, E8M0, 254 - byte.to(U32))
+
+
+def values(isa: Isa, scale: Element, codes: Value) -> Value:
+    if isinstance(scale, Minifloat):
+        return interleave(*numerics.decode_pair(isa, scale, codes))
+    return numerics.decode(isa, scale, codes.to(U32))
+
+
+def global_scale(encoding: Encoding, amax: Value) -> Value:
+    assert encoding.scale
+    scale = amax / (encoding.element.max * encoding.scale.max)
+    return where(scale > 0.0, scale, 1.0)
 
 
 def _is_finite(magnitude: Value) -> Value:
@@ -41,15 +56,17 @@ def best_neighbour(row: Row, element: Element, rounding: str, floor: Value, star
     """
     isa, middle = row.isa, floor.to(I32)
     candidates = [middle, minimum(middle + 1, 254), maximum(middle - 1, 0)]
-    totals = [Variable(I64(0, _PIECE // 4)) for _ in candidates]
+    totals = [Variable(I64(0, 4)) for _ in candidates]
 
     def piece(k: Value, count: Value | None) -> None:
         x = row.values(k, count, _PIECE)
         for byte, total in zip(candidates, totals):
             weight = ((byte - middle + (127 + 20 - element.max_exponent)) << 23).view(F32)
-            error = numerics.rounding_error(isa, element, x * inverse(isa, byte), rounding) * weight
-            squares = (error * error).to(I64)
-            total.value += sum((squares[i : i + _PIECE // 4] for i in range(0, _PIECE, _PIECE // 4)), I64(0))
+            error = rounding_error(isa, element, x * inverse(isa, byte), rounding) * weight
+            # Few processors convert vectors of floats to 64-bit integers, so each square goes in two exact parts.
+            high = (error * error * 2.0**-_LOW_BITS).to(I32)
+            low = fma(high.to(F32), -(2.0**_LOW_BITS), error * error).to(I32)
+            total.value += (_folded(high).to(I64) << _LOW_BITS) + _folded(low).to(I64)
 
     best = Variable(floor)
     with when(floor < 255, likely=True):
@@ -60,8 +77,13 @@ def best_neighbour(row: Row, element: Element, rounding: str, floor: Value, star
     return best.value
 
 
+def _folded(x: Value) -> Value:
+    """Summed into four lanes."""
+    return x if x.lanes == 4 else _folded(x[: x.lanes // 2] + x[x.lanes // 2 :])
+
+
 def _narrowed(isa: Isa, scale: Element, x: Value) -> Value:
-    return numerics.decode(isa, scale, numerics.narrow(isa, scale, minimum(x, _LARGEST[scale])).bits().to(U32))
+    return values(isa, scale, numerics.narrow(isa, scale, minimum(x, _LARGEST[scale])).bits())
 
 
 def _or_nan(isa: Isa, scale: Element, x: Value, amax: Value) -> Value:
@@ -72,7 +94,7 @@ def symmetric(isa: Isa, element: Element, scale: Element, amax: Value, global_sc
     """The codes of float scales."""
     x = amax / element.max
     if isinstance(scale, Minifloat):
-        return where(_is_finite(amax), numerics.encode(isa, scale, numerics.or_zero(x / global_scale)), 0x7F)
+        return where(_is_finite(amax), encode_each(isa, scale, x / global_scale), 0x7F)
     return _or_nan(isa, scale, minimum(x, _LARGEST[scale]), amax)
 
 

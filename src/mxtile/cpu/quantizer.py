@@ -1,0 +1,87 @@
+"""The passes that quantize tensors of one shape, and the tensors that they fill."""
+
+from functools import lru_cache
+from math import prod
+
+import torch
+
+from mxtile.cpu import operands
+from mxtile.cpu.isa import Isa
+from mxtile.cpu.jit.compiler import kernel
+from mxtile.cpu.kernels.maxima import finite_maxima
+from mxtile.cpu.kernels.quantize import Recipe, global_scales, quantize
+from mxtile.cpu.kernels.rows import LANES, WIDEST_PIECE
+from mxtile.cpu.memory import empty
+from mxtile.cpu.operands import Owners
+from mxtile.cpu.passes import Pass
+from mxtile.cpu.records import Rows
+from mxtile.formats import Format
+from mxtile.formats.elements import Element
+from mxtile.formats.strips import Encoding
+from mxtile.problems import Quantization
+from mxtile.tensor import QuantizedTensor
+
+_TALLEST = 256  # rows in a block whose scale the kernel chooses
+
+
+def kernel_chooses(how: Quantization, shape: tuple[int, ...]) -> bool:
+    """It picks the scales of blocks that start on a byte and fit the cache."""
+    format, (height, width) = how.format, how.format.extent(shape[-2], shape[-1])
+    if how.scales is not None or (format.element.bits == 4 and width % 2 and width < shape[-1]):
+        return False
+    if how.asymmetric and how.global_scale is not None:
+        return False
+    by_row = how.global_scale is not None and how.global_scale.ndim > len(shape) - 2
+    return height == 1 or (height <= _TALLEST and width >= LANES and how.rule != "mse" and not by_row)
+
+
+def quantize_rows(
+    isa: Isa, source: Rows[int], element: Element, shape: tuple[int, ...], how: Quantization, epilogue: int = 0
+) -> QuantizedTensor:
+    """Scales must be given unless the `kernel_chooses` them, and must then be NaN for blocks that are not finite."""
+    format, given, owners = how.format, how.scales is not None, Owners()
+    codes, grid = _planes(format, shape)
+    scales = how.scales if given else empty(*grid)
+    zero_points = empty(grid[0], torch.int8) if how.asymmetric else how.zero_points
+    global_scale, by_row = how.global_scale, None
+    if how.lacks_global_scale:
+        global_scale, by_row = empty(shape[:-2], torch.float32), empty(shape[:-1], torch.float32)
+        measure, choose = _global_passes(isa, element, format, shape, epilogue)
+        measure(source, operands.plain_at(by_row.data_ptr(), 4))
+        choose(operands.plain_at(by_row.data_ptr(), 4 * shape[-2]), operands.plain_at(global_scale.data_ptr(), 4))
+    q = QuantizedTensor(format, shape, empty(*codes), scales, zero_points, global_scale)
+    encode = _pass(isa, element, format, shape, q.encoding, "given" if given else how.rule, how.rounding, epilogue)
+    encode(source, operands.rows_of(q, owners, by_row))
+    return q
+
+
+@lru_cache(1024)
+def _planes(format: Format, shape: tuple[int, ...]) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    return [(tuple(t.shape), t.dtype) for t in QuantizedTensor.empty(format, shape, "meta").tensors()]
+
+
+@lru_cache(1024)
+def _pass(
+    isa: Isa,
+    element: Element,
+    format: Format,
+    shape: tuple[int, ...],
+    encoding: Encoding,
+    rule: str,
+    rounding: str,
+    epilogue: int,
+) -> Pass:
+    height, width = (1, WIDEST_PIECE) if rule == "given" else format.extent(*shape[-2:])
+    code = kernel(quantize, isa, element, encoding, Recipe(rule, rounding, tall=height > 1))
+    return Pass(isa, code, shape, width, height if height > 1 else 0, epilogue)
+
+
+@lru_cache(1024)
+def _global_passes(
+    isa: Isa, element: Element, format: Format, shape: tuple[int, ...], epilogue: int
+) -> tuple[Pass, Pass]:
+    """The first finds each row's largest magnitude. To the second, those of a matrix are one row."""
+    return (
+        Pass(isa, kernel(finite_maxima, isa, element), shape, epilogue=epilogue),
+        Pass(isa, kernel(global_scales, isa, operands.row_encoding(format)), (prod(shape[:-2]), shape[-2])),
+    )
