@@ -67,7 +67,8 @@ def _epilogue(
 ) -> tuple[int, Rows[int]]:
     """Its kernel, and what that reads."""
     bias = None if how.bias is None else PLAIN[how.bias.dtype]
-    epilogue = Epilogue(PLAIN[sums.dtype], out, row_scales is not None, column_scales is not None, bias, how.activation)
+    factors = row_scales is not None, column_scales is not None
+    epilogue = Epilogue(PLAIN[sums.dtype], out, *factors, bias, how.activation, prefetches=True)
     vectors = [operands.address(t, owners) for t in (column_scales, how.bias, row_scales)]
     rows = operands.plain_rows(sums, owners)._replace(scales=vectors[0], zeros=vectors[1], factors=vectors[2])
     return kernel(finish_rows, isa, epilogue), rows

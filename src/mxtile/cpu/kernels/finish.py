@@ -6,7 +6,7 @@ from mxtile.cpu.isa import Isa
 from mxtile.cpu.jit.flow import Pointer, at, loop, sweep
 from mxtile.cpu.jit.vector import F32, F64, I32, Value
 from mxtile.cpu.kernels import functions, numerics
-from mxtile.cpu.kernels.rows import less, load, load_floats, store, wide
+from mxtile.cpu.kernels.rows import less, load, load_floats, prefetch, store, wide
 from mxtile.cpu.records import Accumulators, Rows
 from mxtile.epilogue import Activation
 from mxtile.formats.elements import FP32, INT32, Element
@@ -21,6 +21,7 @@ class Epilogue:
     bias: Element | None = None  # INT32 is added before the factors, FP32 after
     activation: Activation | None = None
     accumulate: bool = False  # onto what the output holds
+    prefetches: bool = False  # whether to prefetch the next row, for sums that come from memory
 
 
 def finish(
@@ -72,6 +73,8 @@ class _Row:
     def _scaled(self, position: Value, column: Value, count: Value | None) -> Value:
         isa, epilogue = self.isa, self.epilogue
         source, bias = self.totals + position * epilogue.totals.size(1), at(self.tile.bias) + column * 4
+        if epilogue.prefetches:
+            prefetch(source + self.tile.stride, epilogue.totals.size(self.lanes))
         x = load_floats(isa, epilogue.totals, source, count, self.lanes)
         if epilogue.bias == INT32:
             wide = load(isa, source, I32, self.lanes, count) if epilogue.totals == INT32 else x

@@ -100,7 +100,8 @@ _Reader = Callable[[Value, Value, Value | None], Value]
 
 
 def _reader(isa: Isa, across: Encoding, source: Rows[Value], plane: str, block: int) -> _Reader:
-    read = {"codes": Row.codes, "scales": Row.scale_codes, "zeros": Row.zero_codes}[plane]
+    readers: dict[str, Callable[..., Value]] = {"codes": Row.codes, "scales": Row.scale_codes, "zeros": Row.zero_codes}
+    read = readers[plane]
     return lambda item, column, count: read(Row(isa, across, source, item * block), column, count).to(U32).splat(STRIP)
 
 

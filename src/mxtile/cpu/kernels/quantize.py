@@ -95,7 +95,8 @@ class _Quantizer:
         self.lanes = wide(isa) if shared or block % wide(isa) == 0 else 2 * LANES
         self.sharing = self.lanes // block if shared else 1  # blocks in a run
         self.batch = wide(isa) if isinstance(self.scale, Minifloat) else isa.lanes  # scales chosen at once
-        self.capacity = min(_TILE_BLOCKS, round_up(ceil_div(_TILE_VALUES, block or _TILE_VALUES), self.batch))
+        fitting = round_up(ceil_div(_TILE_VALUES, block or _TILE_VALUES), self.batch)
+        self.capacity = _TILE_BLOCKS if recipe.tall else min(_TILE_BLOCKS, fitting)  # tall tiles never fit
         self.keys = [maxima.positive, maxima.negative] if encoding.zero_points else [maxima.magnitude]
         self.maxima = [maxima.Maxima(isa, element, self.capacity, self.lanes // self.sharing) for _ in self.keys]
         self.codes, self.zero_codes = stack(4 * self.capacity), stack(self.capacity)

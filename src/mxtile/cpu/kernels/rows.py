@@ -33,6 +33,11 @@ def store(isa: Isa, target: Pointer, value: Value, count: Value | None) -> None:
     return target.store(value) if count is None else isa.store_part(target, value, count)
 
 
+def prefetch(start: Pointer, size: int) -> None:
+    for line in range(0, size, LINE):
+        (start + line).prefetch()
+
+
 def less(count: Value | None, used: int) -> Value | None:
     return None if count is None else count - used
 
@@ -65,8 +70,7 @@ class Row:
 
     def prefetch(self, column: Value, lanes: int, ahead: Index) -> None:
         """As many bytes as these lanes take, `ahead` bytes after them."""
-        for line in range(0, self.encoding.element.size(lanes), LINE):
-            (self.address(column) + ahead + line).prefetch()
+        prefetch(self.address(column) + ahead, self.encoding.element.size(lanes))
 
     def stored(self, column: Value, count: Value | None, lanes: int) -> Value:
         """One code per lane, or two if they are 4-bit."""
