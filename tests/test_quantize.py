@@ -177,6 +177,20 @@ def test_static_scales_offsets_and_smoothing(backend):
     assert torch.equal(q.codes, ((x * smooth / torch.tensor(0.05)).round() + 3).clamp(-128, 127).to(torch.int8))
 
 
+@pytest.mark.parametrize("bad", [math.nan, -math.inf])
+def test_a_bad_value_spoils_a_given_scale(bad, backend):
+    x = torch.ones(3, 70)
+    x[1, 69] = bad
+    assert mxtile.quantize(x, "fp8", scales=0.5).scales.isnan().flatten().tolist() == [False, True, False]
+
+
+def test_one_scale_for_each_tall_matrix(backend):
+    x = varied(2, 300, 70)
+    q = mxtile.quantize(x, "int8", (None, None))
+    assert torch.equal(q.scales, x.abs().amax((1, 2), keepdim=True) / 127)
+    assert torch.equal(q.codes, (x / q.scales).round().to(torch.int8))
+
+
 def test_zero_points_use_the_whole_range(kernels):
     x = torch.rand(8, 256)
     errors = [(mxtile.quantize(x, "int4", zero_points=z).dequantize() - x).abs().max() for z in (False, True)]

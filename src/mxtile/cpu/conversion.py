@@ -18,7 +18,7 @@ from mxtile.cpu.kernels.rows import WIDEST_PIECE
 from mxtile.cpu.memory import Record, allocate, empty
 from mxtile.cpu.operands import Owners
 from mxtile.cpu.passes import Pass
-from mxtile.cpu.quantizer import kernel_chooses, quantize_rows
+from mxtile.cpu.quantizer import kernel_chooses, maxima, quantize_rows
 from mxtile.cpu.records import Rows
 from mxtile.epilogue import Activation
 from mxtile.formats import Format
@@ -36,10 +36,13 @@ def quantize(x: torch.Tensor, how: Quantization) -> QuantizedTensor:
     shape, owners = x.shape, Owners()
     if 0 in shape:
         return reference.quantize(x, how)
+    isa, source, element = isas.current(), operands.plain_rows(x, owners), FLOATS[x.dtype]
     if not kernel_chooses(how, shape):
         how = scales.settled(x, how)
-        how = how._replace(scales=scales.choose(x, how))
-    return quantize_rows(isas.current(), operands.plain_rows(x, owners), FLOATS[x.dtype], shape, how)
+        # To the choice of scales, a block of whole rows is the same as a block of their maxima.
+        whole_rows = how.format.grid(*shape[-2:])[1] == 1 and how.rule != "mse"
+        how = how._replace(scales=scales.choose(maxima(isa, source, element, shape, False) if whole_rows else x, how))
+    return quantize_rows(isa, source, element, shape, how)
 
 
 @lru_cache(1024)

@@ -8,7 +8,7 @@ import torch
 from mxtile.cpu import operands
 from mxtile.cpu.isa import Isa
 from mxtile.cpu.jit.compiler import kernel
-from mxtile.cpu.kernels.maxima import finite_maxima
+from mxtile.cpu.kernels.maxima import row_maxima
 from mxtile.cpu.kernels.quantize import Recipe, global_scales, quantize
 from mxtile.cpu.kernels.rows import LANES, WIDEST_PIECE
 from mxtile.cpu.memory import empty
@@ -35,6 +35,15 @@ def kernel_chooses(how: Quantization, shape: tuple[int, ...]) -> bool:
     return height == 1 or (height <= _TALLEST and width >= LANES and how.rule != "mse" and not by_row)
 
 
+def maxima(
+    isa: Isa, source: Rows[int], element: Element, shape: tuple[int, ...], only_finite: bool, epilogue: int = 0
+) -> torch.Tensor:
+    """Each row's largest magnitude, as float32 [..., N, 1]."""
+    out = empty((*shape[:-1], 1), torch.float32)
+    _maxima_pass(isa, element, shape, only_finite, epilogue)(source, operands.plain_at(out.data_ptr(), 4))
+    return out
+
+
 def quantize_rows(
     isa: Isa, source: Rows[int], element: Element, shape: tuple[int, ...], how: Quantization, epilogue: int = 0
 ) -> QuantizedTensor:
@@ -45,9 +54,8 @@ def quantize_rows(
     zero_points = empty(grid[0], torch.int8) if how.asymmetric else how.zero_points
     global_scale, by_row = how.global_scale, None
     if how.lacks_global_scale:
-        global_scale, by_row = empty(shape[:-2], torch.float32), empty(shape[:-1], torch.float32)
-        measure, choose = _global_passes(isa, element, format, shape, epilogue)
-        measure(source, operands.plain_at(by_row.data_ptr(), 4))
+        global_scale, by_row = empty(shape[:-2], torch.float32), maxima(isa, source, element, shape, True, epilogue)
+        choose = _global_pass(isa, format, shape)
         choose(operands.plain_at(by_row.data_ptr(), 4 * shape[-2]), operands.plain_at(global_scale.data_ptr(), 4))
     q = QuantizedTensor(format, shape, empty(*codes), scales, zero_points, global_scale)
     encode = _pass(isa, element, format, shape, q.encoding, "given" if given else how.rule, how.rounding, epilogue)
@@ -77,11 +85,11 @@ def _pass(
 
 
 @lru_cache(1024)
-def _global_passes(
-    isa: Isa, element: Element, format: Format, shape: tuple[int, ...], epilogue: int
-) -> tuple[Pass, Pass]:
-    """The first finds each row's largest magnitude. To the second, those of a matrix are one row."""
-    return (
-        Pass(isa, kernel(finite_maxima, isa, element), shape, epilogue=epilogue),
-        Pass(isa, kernel(global_scales, isa, operands.row_encoding(format)), (prod(shape[:-2]), shape[-2])),
-    )
+def _maxima_pass(isa: Isa, element: Element, shape: tuple[int, ...], only_finite: bool, epilogue: int) -> Pass:
+    return Pass(isa, kernel(row_maxima, isa, element, only_finite), shape, epilogue=epilogue)
+
+
+@lru_cache(1024)
+def _global_pass(isa: Isa, format: Format, shape: tuple[int, ...]) -> Pass:
+    """To it, the maxima of a matrix's rows are one row."""
+    return Pass(isa, kernel(global_scales, isa, operands.row_encoding(format)), (prod(shape[:-2]), shape[-2]))

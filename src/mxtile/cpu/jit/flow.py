@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from llvmlite import ir
 
@@ -134,11 +135,20 @@ def loop(start: Index, stop: Index, step: Index = 1, never_empty: bool = False) 
     builder.position_at_end(end)
 
 
-def sweep(start: Index, length: Index, width: int, body: Callable[[Value, Value | None], object]) -> None:
+class Short(NamedTuple):
+    """A length that is known to be more than nothing and less than a piece."""
+
+    count: Value
+
+
+def sweep(start: Index, length: Index | Short, width: int, body: Callable[[Value, Value | None], object]) -> None:
     """Cover a range with `body(position, None)` for each whole piece, and `body(position, count)` for the rest.
 
     A length known now is unrolled.
     """
+    if isinstance(length, Short):
+        body(index(start), length.count)
+        return
     start, whole = index(start), length // width * width
     for offset in range(0, whole, width) if isinstance(whole, int) else loop(0, whole, width):
         body(start + offset, None)

@@ -47,12 +47,6 @@ def encode(
     return codes | (signs.view(U16) >> 7 - element.sign_bit).view(U8) & 1 << element.sign_bit
 
 
-def encode_each(isa: Isa, element: Element, x: Value, rounding: str = "nearest", zero: Value | None = None) -> Value:
-    """Of values in the columns' order. NaN counts as 0."""
-    zeros = None if zero is None else numerics.split(zero)
-    return encode(isa, element, numerics.split(numerics.or_zero(x)), rounding, zero_points=zeros)
-
-
 def rounding_error(isa: Isa, element: Element, x: Value, rounding: str) -> Value:
     """How far each number is from the value of its code, with either sign."""
     if isinstance(element, Minifloat) and rounding == "nearest":
@@ -61,7 +55,7 @@ def rounding_error(isa: Isa, element: Element, x: Value, rounding: str) -> Value
         return abs(x) - (magnitude + anchor - anchor)
     if isinstance(element, Integer):
         return x - (_integer(element, x, F32(0)) - _UNITS) * element.step
-    return x - numerics.decode(isa, element, encode_each(isa, element, x, rounding).to(U32))
+    return x - numerics.decode(isa, element, encode(isa, element, numerics.split(x), rounding).to(U32))
 
 
 _UNITS = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits

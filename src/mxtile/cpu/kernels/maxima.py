@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from mxtile.cpu.isa import Isa
-from mxtile.cpu.jit.flow import Index, Variable, at, loop, stack, sweep
-from mxtile.cpu.jit.vector import F32, I64, U32, Type, Value, maximum, where
+from mxtile.cpu.jit.flow import Index, Short, Variable, loop, stack, sweep
+from mxtile.cpu.jit.vector import I64, U32, Type, Value, maximum, where
 from mxtile.cpu.kernels import numerics
 from mxtile.cpu.kernels.rows import Row, wide
 from mxtile.cpu.records import Rows
@@ -38,7 +38,9 @@ def negative(element: Element, bits: Value) -> Value:
     return bits ^ -1 << element.bits - 1
 
 
-def by_lane(row: Row, keys: Sequence[Key], start: Index, length: Index, lanes: int, ahead: int = 0) -> list[Value]:
+def by_lane(
+    row: Row, keys: Sequence[Key], start: Index, length: Index | Short, lanes: int, ahead: int = 0
+) -> list[Value]:
     """For each key, the maximum in each lane over a run of a row. It prefetches `ahead` bytes on, if that is not 0."""
     element = row.encoding.element
     type = Type("i", element.bits)
@@ -55,18 +57,24 @@ def by_lane(row: Row, keys: Sequence[Key], start: Index, length: Index, lanes: i
     return [top.value for top in tops]
 
 
-def largest_finite(row: Row, columns: Value) -> Value:
-    (top,) = by_lane(row, [finite], I64(0), columns, wide(row.isa), _AHEAD)
+def largest(row: Row, columns: Value, only_finite: bool) -> Value:
+    (top,) = by_lane(row, [finite if only_finite else magnitude], I64(0), columns, wide(row.isa), _AHEAD)
     return numerics.decode(row.isa, row.encoding.element, top.reduce("smax").to(U32))
 
 
-def finite_maxima(
-    isa: Isa, element: Element, rows: Value, columns: Value, source: Rows[Value], target: Rows[Value]
+def row_maxima(
+    isa: Isa,
+    element: Element,
+    only_finite: bool,
+    rows: Value,
+    columns: Value,
+    source: Rows[Value],
+    target: Rows[Value],
 ) -> None:
     """One float32 for each whole row."""
     for r in loop(0, rows):
-        top = largest_finite(Row(isa, Encoding(element), source, r), columns)
-        (at(target.codes) + (target.row + r) * target.stride).store(top.view(F32))
+        top = largest(Row(isa, Encoding(element), source, r), columns, only_finite)
+        Row(isa, Encoding(FP32), target, r).start.store(top)
 
 
 class _Part(NamedTuple):

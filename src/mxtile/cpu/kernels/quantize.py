@@ -5,15 +5,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mxtile.cpu.isa import Isa
-from mxtile.cpu.jit.flow import Index, Pointer, index, loop, stack, sweep, when
+from mxtile.cpu.jit.flow import Index, Pointer, Short, index, loop, stack, sweep, when
 from mxtile.cpu.jit.vector import F32, I8, I32, U8, U32, Type, Value, concatenate, maximum, minimum, where
 from mxtile.cpu.kernels import maxima, numerics, scales
-from mxtile.cpu.kernels.encode import encode, encode_each
-from mxtile.cpu.kernels.rows import LANES, Row, wide
+from mxtile.cpu.kernels.encode import encode
+from mxtile.cpu.kernels.rows import LANES, WIDEST_PIECE, Row, wide
 from mxtile.cpu.records import Rows
 from mxtile.formats.elements import E8M0, FP32, Element, Minifloat
 from mxtile.formats.strips import Encoding, ceil_div, round_up
 
+_LEAD = 2048  # bytes by which prefetching is more than a tile ahead
 _UNROLLED = 128  # the longest block whose loops are unrolled
 _TILE_VALUES, _TILE_BLOCKS = 2048, 128  # a tile is read twice, and stays in the first cache
 
@@ -40,7 +41,7 @@ def quantize(
     if recipe.row_global:
         for r in loop(0, rows):
             floats, codes = quantizer.ends(r)
-            codes.factor.store(scales.global_scale(encoding, maxima.largest_finite(floats, columns)))
+            codes.factor.store(scales.global_scale(encoding, maxima.largest(floats, columns, True)))
     if recipe.rule == "given":
         for r in loop(0, rows):
             _with_given_scales(*quantizer.ends(r), recipe.rounding, columns)
@@ -52,9 +53,12 @@ def _with_given_scales(source: Row, target: Row, rounding: str, columns: Value) 
     isa, lanes = target.isa, wide(target.isa)
 
     def piece(k: Value, count: Value | None) -> None:
-        zero = target.zero_points(k, count, lanes) if target.encoding.zero_points else None
-        x = source.values(k, count, lanes) / scales.divisor(target.scales(k, count, lanes) * target.global_scale())
-        target.store_codes(k, encode_each(isa, target.encoding.element, x, rounding, zero), count)
+        source.prefetch(k, lanes, 2 * _LEAD)
+        zeros = numerics.split(target.zero_points(k, count, lanes)) if target.encoding.zero_points else None
+        divisors = numerics.split(scales.divisor(target.scales(k, count, lanes) * target.global_scale()))
+        pair = numerics.decode_pair(isa, source.encoding.element, source.stored(k, count, lanes))
+        pair = [numerics.or_zero(x / divisor) for x, divisor in zip(pair, divisors)]
+        target.store_codes(k, encode(isa, target.encoding.element, pair, rounding, zero_points=zeros), count)
 
     sweep(0, columns, lanes, piece)
 
@@ -65,7 +69,7 @@ def global_scales(
     """One scale for each row of float32 maxima. It goes to the target, and replaces all of them."""
     for r in loop(0, rows):
         row = Row(isa, Encoding(FP32), source, r)
-        scale = scales.global_scale(encoding, maxima.largest_finite(row, columns))
+        scale = scales.global_scale(encoding, maxima.largest(row, columns, True))
         Row(isa, Encoding(FP32), target, r).start.store(scale)
         for column in loop(0, columns):
             row.address(column).store(scale)
@@ -79,7 +83,7 @@ class _Run(NamedTuple):
     row: Value
     slot: Value  # the first block's number
     start: Value
-    length: Index
+    length: Index | Short
 
 
 class _Quantizer:
@@ -91,8 +95,9 @@ class _Quantizer:
         assert encoding.scale
         self.isa, self.floats, self.encoding, self.recipe = isa, element, encoding, recipe
         self.source, self.target, self.scale, block = source, target, encoding.scale, encoding.block
-        shared = block > 1 and wide(isa) % block == 0 and recipe.rule != "mse"
-        self.lanes = wide(isa) if shared or block % wide(isa) == 0 else 2 * LANES
+        widest = min(8 * isa.lanes, WIDEST_PIECE)
+        shared = block > 1 and widest % block == 0 and recipe.rule != "mse"
+        self.lanes = widest if shared or block % widest == 0 else 2 * LANES
         self.sharing = self.lanes // block if shared else 1  # blocks in a run
         self.batch = wide(isa) if isinstance(self.scale, Minifloat) else isa.lanes  # scales chosen at once
         fitting = round_up(ceil_div(_TILE_VALUES, block or _TILE_VALUES), self.batch)
@@ -113,7 +118,7 @@ class _Quantizer:
             height = rows if tall else index(1)
         else:
             height = maximum(minimum(index(self.capacity) // self._slots(width), index(_TILE_VALUES) // width), 1)
-        ahead = where(width < columns, width * self.floats.size(1), height * self.source.stride)
+        ahead = where(width < columns, width * self.floats.size(1), height * self.source.stride) + _LEAD
         for top in loop(0, rows, height):
             for left in loop(0, columns, width):
                 down, across = minimum(height, rows - top), minimum(width, columns - left)
@@ -142,7 +147,9 @@ class _Quantizer:
             for j in loop(0, whole) if size else ():
                 yield _Run(*ends, r, first + j * self.sharing, j * size, size if size <= _UNROLLED else index(size))
             with when(rest > 0):
-                yield _Run(*ends, r, first + whole * self.sharing, whole * size, rest)
+                yield _Run(
+                    *ends, r, first + whole * self.sharing, whole * size, Short(rest) if size == self.lanes else rest
+                )
 
     def _measure(self, run: _Run) -> None:
         for each, tops in zip(self.maxima, maxima.by_lane(run.source, self.keys, run.start, run.length, self.lanes)):
@@ -188,7 +195,7 @@ class _Quantizer:
                 target.zero_address(index(0)).copy_from(self.zero_codes + first, count)
 
     def _encode(self, run: _Run, ahead: Value) -> None:
-        """Meanwhile it prefetches the next tile, `ahead` bytes on."""
+        """Meanwhile it prefetches `ahead` bytes on."""
         isa, element, rounding = self.isa, self.encoding.element, self.recipe.rounding
         source, target, half = run.source, run.target, self.lanes // 2
         factor = self._by_lane(self.factors, F32, run, half)

@@ -1,10 +1,10 @@
 """Choosing blocks' scales from their largest magnitudes, as `reference.scales` does. Each lane is a block."""
 
 from mxtile.cpu.isa import Isa
-from mxtile.cpu.jit.flow import Index, Variable, sweep, when
+from mxtile.cpu.jit.flow import Index, Short, Variable, sweep, when
 from mxtile.cpu.jit.vector import F32, I32, I64, U8, U32, Value, fma, interleave, maximum, minimum, where
 from mxtile.cpu.kernels import numerics
-from mxtile.cpu.kernels.encode import encode_each, rounding_error
+from mxtile.cpu.kernels.encode import encode, rounding_error
 from mxtile.cpu.kernels.numerics import INFINITY, NAN
 from mxtile.cpu.kernels.rows import LANES, Row
 from mxtile.formats.elements import BF16, E8M0, FP16, FP32, Element, Integer, Minifloat
@@ -49,7 +49,9 @@ def exponents(isa: Isa, element: Element, amax: Value, ceil: bool) -> Value:
     return where(_is_finite(amax), byte, 255).to(U8)
 
 
-def best_neighbour(row: Row, element: Element, rounding: str, floor: Value, start: Value, length: Index) -> Value:
+def best_neighbour(
+    row: Row, element: Element, rounding: str, floor: Value, start: Value, length: Index | Short
+) -> Value:
     """The E8M0 byte beside `floor` with the least squared error over one block.
 
     Errors are in fixed point, so that the order of the sum cannot make back ends disagree.
@@ -94,7 +96,8 @@ def symmetric(isa: Isa, element: Element, scale: Element, amax: Value, global_sc
     """The codes of float scales."""
     x = amax / element.max
     if isinstance(scale, Minifloat):
-        return where(_is_finite(amax), encode_each(isa, scale, x / global_scale), 0x7F)
+        codes = encode(isa, scale, numerics.split(numerics.or_zero(x / global_scale)), "nearest")
+        return where(_is_finite(amax), codes, 0x7F)
     return _or_nan(isa, scale, minimum(x, _LARGEST[scale]), amax)
 
 
