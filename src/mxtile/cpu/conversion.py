@@ -1,21 +1,21 @@
 """Quantizing, dequantizing, packing, and the epilogue alone. Tensors have two axes or more, and are not transposed."""
 
 from functools import lru_cache
+from itertools import accumulate
 from math import prod
 
 import torch
 
 from mxtile import reference
 from mxtile.cpu import isa as isas
-from mxtile.cpu import operands, passes, product
+from mxtile.cpu import operands
 from mxtile.cpu.isa import Isa
-from mxtile.cpu.jit.compiler import driver, kernel
-from mxtile.cpu.jobs import Blocking, PackJob
+from mxtile.cpu.jit.compiler import kernel
 from mxtile.cpu.kernels.dequantize import dequantize as dequantize_rows
 from mxtile.cpu.kernels.finish import Epilogue, finish_rows
-from mxtile.cpu.kernels.pack import pack as pack_rows
+from mxtile.cpu.kernels.pack import pack_strips
 from mxtile.cpu.kernels.rows import WIDEST_PIECE
-from mxtile.cpu.memory import Record, allocate, empty
+from mxtile.cpu.memory import allocate, empty
 from mxtile.cpu.operands import Owners
 from mxtile.cpu.passes import Pass
 from mxtile.cpu.quantizer import kernel_chooses, maxima, quantize_rows
@@ -101,6 +101,11 @@ def finish_quantized(
     return quantize_rows(isa, source, FP32, shape, quantization, code)
 
 
+@lru_cache(1024)
+def _packer(isa: Isa, encoding: Encoding, shape: tuple[int, ...]) -> Pass:
+    return Pass(isa, kernel(pack_strips, isa, encoding), shape, band=8 * STRIP)
+
+
 def pack(q: QuantizedTensor, sections: int) -> QuantizedTensor:
     encoding, (rows, k) = q.encoding, q.shape[-2:]
     sections = sections if rows // sections % STRIP else 1
@@ -109,16 +114,14 @@ def pack(q: QuantizedTensor, sections: int) -> QuantizedTensor:
     # Strips repeat a block's scale for each of its rows, which would swell narrow, tall blocks.
     if not q.numel() or (0 < encoding.block < 16 and q.format.extent(rows, k)[0] > 1):
         return q
-    q, isa, owners = q.unpack(), isas.current(), Owners()
-    count, size = (*q.shape[:-2], sections * ceil_div(rows // sections, STRIP)), sum(encoding.planes(k))
-    strips = allocate(prod(count) * size).view(*count, size)
-    folds, scale = empty(count, torch.uint8), None if q.global_scale is None else q.global_scale.clone()
-    packed = PackedTensor(q.format, q.shape, strips, folds, scale, sections, encoding.zero_points)
-    layout = product.layout(isa, packed, encoding, sections, Blocking(*[k] * 6))
-    code, source = kernel(pack_rows, isa, encoding, None), operands.rows_of(q, owners)
-    record = Record(layout._replace(pack=code, strips=strips.data_ptr(), folds=folds.data_ptr(), source=source))
-    passes.run(driver("pack", isa), PackJob(record.address, prod(q.shape[:-2]) * sections), q.numel())
-    return packed
+    q, owners, height = q.unpack(), Owners(), rows // sections
+    zeros_at, codes_at, size = accumulate(encoding.planes(k))
+    count = *q.shape[:-2], sections * ceil_div(height, STRIP)
+    strips, folds = allocate(prod(count) * size).view(*count, size), empty(count, torch.uint8)
+    start, scale = strips.data_ptr(), None if q.global_scale is None else q.global_scale.clone()
+    target = Rows(start + codes_at, size, start, start + zeros_at, folds.data_ptr(), 0, height, 1, 0, 0)
+    _packer(isas.current(), encoding, q.shape)(operands.rows_of(q, owners), target)
+    return PackedTensor(q.format, q.shape, strips, folds, scale, sections, encoding.zero_points)
 
 
 def usable(w: QuantizedTensor, activation: Activation | None) -> QuantizedTensor:

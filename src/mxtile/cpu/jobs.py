@@ -202,15 +202,10 @@ class RowsJob(NamedTuple):
     width: int  # columns in a work item
     source: Rows[int]
     target: Rows[int]
-    band: int = 0  # rows that share their scales, and so are one item; 0 if each has its own
+    band: int = 0  # rows in an item, counted from the top of each of the target's matrices; 0 for any
     epilogue: int = 0  # a kernel that turns the source into the float32 rows that `kernel` reads
     step: int = 0  # how many of those a thread holds at once, after the header
     float_bytes: int = 0  # in each
-
-
-class PackJob(NamedTuple):
-    product: int
-    sections: int  # runs of rows that start a strip, in all matrices
 
 
 def batch_rows(columns: int) -> int:

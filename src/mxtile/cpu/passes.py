@@ -19,19 +19,11 @@ _FLOATS_HELD = 4096  # outputs of an epilogue that wait for the kernel, in the f
 _THREAD_VALUES = 1 << 15  # the fewest that are worth a thread
 
 
-def run(code: int, job: Sequence[object], values: int, thread_bytes: int = 0) -> None:
-    """A driver, on as many threads as this many values can keep busy."""
-    if values:
-        threads = min(torch.get_num_threads(), ceil_div(values, _THREAD_VALUES))
-        space = scratch.reserve(HEADER + threads * thread_bytes)
-        space.post(job)
-        team.run(code, space.address, threads)
-
-
 class Pass:
     """All of the job that does not depend on addresses, so that calls on one shape can share it.
 
-    Rows may be divided at even multiples of `unit`, if that is not 0. Each `band` of a matrix's rows goes in one call.
+    Rows may be divided at even multiples of `unit`, if that is not 0. With a `band`, each call takes that many of
+    the target's `height` rows.
     With an `epilogue` kernel the source holds sums, and the kernel reads the epilogue's float32 outputs.
     """
 
@@ -45,7 +37,11 @@ class Pass:
         job = RowsJob(kernel, rows, columns, width, NO_ROWS, NO_ROWS, band, epilogue, step, float_bytes)
         at = RowsJob._fields.index("source")
         self._before, self._after = job[:at], job[at + 2 :]
-        self._driver, self._values, self._thread_bytes = driver("rows", isa), rows * columns, step * float_bytes
+        self._driver, self._thread_bytes = driver("rows", isa), step * float_bytes
+        self._most_threads = ceil_div(rows * columns, _THREAD_VALUES)
 
     def __call__(self, source: Rows[int], target: Rows[int]) -> None:
-        run(self._driver, (self._before, source, target, self._after), self._values, self._thread_bytes)
+        if threads := min(torch.get_num_threads(), self._most_threads):
+            space = scratch.reserve(HEADER + threads * self._thread_bytes)
+            space.post((self._before, source, target, self._after))
+            team.run(self._driver, space.address, threads)

@@ -120,9 +120,6 @@ def _pause(builder: Any, _: Any) -> None:
 
 word = _primitive(types.int64, 1, lambda b, address: b.load(_pointer(b, address)))
 byte = _primitive(types.int64, 1, lambda b, address: b.zext(b.load(_pointer(b, address, ir.IntType(8))), _WORD))
-set_byte = _primitive(
-    types.void, 2, lambda b, a, v: b.store(b.trunc(v, ir.IntType(8)), _pointer(b, a, ir.IntType(8))) and None
-)
 add = _primitive(types.int64, 2, lambda b, counter, n: b.atomic_rmw("add", _pointer(b, counter), n, "acq_rel"))
 peek = _primitive(types.int64, 1, lambda b, counter: b.load_atomic(_pointer(b, counter), "acquire", 8))
 copy_float = _primitive(types.void, 2, _copy_float)

@@ -1,4 +1,4 @@
-"""Quantizing and dequantizing whole matrices."""
+"""Any kernel that works along rows, over whole matrices."""
 
 from mxtile.cpu.drivers.native import add, call, read
 from mxtile.cpu.drivers.tile import moved, plain

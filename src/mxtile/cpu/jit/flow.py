@@ -138,7 +138,7 @@ def loop(start: Index, stop: Index, step: Index = 1, never_empty: bool = False) 
 class Short(NamedTuple):
     """A length that is known to be more than nothing and less than a piece."""
 
-    count: Value
+    lanes: Value
 
 
 def sweep(start: Index, length: Index | Short, width: int, body: Callable[[Value, Value | None], object]) -> None:
@@ -147,7 +147,7 @@ def sweep(start: Index, length: Index | Short, width: int, body: Callable[[Value
     A length known now is unrolled.
     """
     if isinstance(length, Short):
-        body(index(start), length.count)
+        body(index(start), length.lanes)
         return
     start, whole = index(start), length // width * width
     for offset in range(0, whole, width) if isinstance(whole, int) else loop(0, whole, width):

@@ -1,4 +1,4 @@
-"""Codes to float32 and back, one per 32-bit lane."""
+"""Decoding elements to float32, and rounding float32 to narrower floats."""
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial, reduce
@@ -93,7 +93,7 @@ def decode_pair(isa: Isa, element: Element, raw: Value) -> Pair:
         return decode_pair(isa, elements.BF16, interleave(low, high))
     both, shifts = raw.view(Type("u", 2 * element.bits)), (0, element.bits)
     if isinstance(element, Minifloat) and isa.converts_float16 and len(float_table(element)) > isa.table_size(32):
-        return [_through_float16(element, both.to(U16) >> shift) for shift in shifts]
+        return [float16_bits(element, both.to(U16) >> shift).to(F32) * 2.0 ** (15 - element.bias) for shift in shifts]
     return [decode(isa, element, both.to(U32) >> shift) for shift in shifts]
 
 
@@ -106,8 +106,8 @@ def bfloat_bytes(isa: Isa, table: Sequence[int], codes: Value) -> tuple[Value, V
     return where(nan, 255, high | codes & 128), where(nan, 255, low)
 
 
-def _through_float16(element: Minifloat, codes: Value) -> Value:
-    """A code's bits, moved to where float16 has them, are its value over 2^(15 - bias)."""
+def float16_bits(element: Minifloat, codes: Value) -> Value:
+    """The low code of each 16-bit lane, moved to where float16 has its bits. That is its value over 2^(15 - bias)."""
     last = 1 << 10 - element.mantissa_bits
     halves = codes.view(I16) << 15 - element.sign_bit >> 5 - element.exponent_bits
     if element.specials == "nan":
@@ -115,7 +115,7 @@ def _through_float16(element: Minifloat, codes: Value) -> Value:
         halves ^= halves + last & 0x4000  # clears the sign's copy; only NaN's magnitude carries into it, and sets it
     else:
         halves &= 0x8000 | (last << element.sign_bit) - 1
-    return halves.view(F16).to(F32) * 2.0 ** (15 - element.bias)
+    return halves.view(F16)
 
 
 def _decode_minifloat(element: Minifloat, codes: Value) -> Value:

@@ -49,6 +49,23 @@ def pack(
     return _folds(encoding, panel, start, stop) if fold_span(encoding) else index(0)
 
 
+def pack_strips(
+    isa: Isa, encoding: Encoding, rows: Value, columns: Value, source: Rows[Value], target: Rows[Value]
+) -> None:
+    """Whole rows, from the start of a strip. Each `height` rows of the target start a new one.
+
+    The target has the planes of the very first strip, the bytes between strips, and as `factors` the marks of folding.
+    """
+    first = target.row // target.height * ((target.height + STRIP - 1) // STRIP) + target.row % target.height // STRIP
+    for r in loop(0, rows, STRIP):
+        strip, row = first + r // STRIP, source.row + r
+        codes, scales, zeros = (plane + strip * target.stride for plane in (target.codes, target.scales, target.zeros))
+        panel = Panel(codes, scales, zeros, target.stride, minimum(rows - r, STRIP))
+        ahead = Ahead(source.codes + (row + STRIP) * source.stride, source.stride, source.stride, index(STRIP))
+        folds = pack(isa, encoding, None, source._replace(row=row), columns, index(0), columns, panel, ahead)
+        (at(target.factors) + strip).store(folds.to(U8))
+
+
 def _locator(isa: Isa, encoding: Encoding, source: Rows[Value], plane: str) -> Callable[[Value], Pointer]:
     address = {"codes": Row.address, "scales": Row.scale_address, "zeros": Row.zero_address}[plane]
     return lambda r: address(Row(isa, encoding, source, r), index(0))
