@@ -38,7 +38,7 @@ class Pass:
         at = RowsJob._fields.index("source")
         self._before, self._after = job[:at], job[at + 2 :]
         self._driver, self._thread_bytes = driver("rows", isa), step * float_bytes
-        self._most_threads = ceil_div(rows * columns, _THREAD_VALUES)
+        self._most_threads = ceil_div(rows * columns, max(_THREAD_VALUES, step * columns))
 
     def __call__(self, source: Rows[int], target: Rows[int]) -> None:
         if threads := min(torch.get_num_threads(), self._most_threads):

@@ -129,11 +129,8 @@ def dequant_swiglu(
     trains = torch.is_grad_enabled() and any(
         t is not None and t.requires_grad for t in (acc, row_scales, column_scales, bias)
     )
-    runner, sums, columns = (
-        reference if trains else backend(acc.device),
-        acc.reshape(rows, n),
-        Finish(out, None, activation).columns(n),
-    )
+    runner, sums = reference if trains else backend(acc.device), acc.reshape(rows, n)
+    columns = Finish(out, activation=activation).columns(n)
 
     def group(i: int, start: int, stop: int, out: torch.dtype | Format) -> tuple[Any, Any, Finish]:
         by_row = None if row_scales is None else row_scales[start:stop]

@@ -41,7 +41,7 @@ def quantize(
     if recipe.row_global:
         for r in loop(0, rows):
             floats, codes = quantizer.ends(r)
-            codes.factor.store(scales.global_scale(encoding, maxima.largest(floats, columns, True)))
+            codes.factor.store(scales.global_scale(encoding, maxima.largest(floats, columns, only_finite=True)))
     if recipe.rule == "given":
         for r in loop(0, rows):
             _with_given_scales(*quantizer.ends(r), recipe.rounding, columns)
@@ -69,7 +69,7 @@ def global_scales(
     """One scale for each row of float32 maxima. It goes to the target, and replaces all of them."""
     for r in loop(0, rows):
         row = Row(isa, Encoding(FP32), source, r)
-        scale = scales.global_scale(encoding, maxima.largest(row, columns, True))
+        scale = scales.global_scale(encoding, maxima.largest(row, columns, only_finite=True))
         Row(isa, Encoding(FP32), target, r).start.store(scale)
         for column in loop(0, columns):
             row.address(column).store(scale)
@@ -147,9 +147,8 @@ class _Quantizer:
             for j in loop(0, whole) if size else ():
                 yield _Run(*ends, r, first + j * self.sharing, j * size, size if size <= _UNROLLED else index(size))
             with when(rest > 0):
-                yield _Run(
-                    *ends, r, first + whole * self.sharing, whole * size, Short(rest) if size == self.lanes else rest
-                )
+                length = Short(rest) if size == self.lanes else rest
+                yield _Run(*ends, r, first + whole * self.sharing, whole * size, length)
 
     def _measure(self, run: _Run) -> None:
         for each, tops in zip(self.maxima, maxima.by_lane(run.source, self.keys, run.start, run.length, self.lanes)):
