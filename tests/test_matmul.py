@@ -190,6 +190,14 @@ def test_linear_gives_a_token_the_same_bits_in_any_company(format, inputs, n):
             assert torch.equal(mxtile.linear(x[rows], w, input_format=inputs), whole[rows])
 
 
+def test_linear_gives_a_quantized_token_the_same_bits_on_any_threads():
+    x, w = (mxtile.quantize(torch.randn(rows, 1 << 16), "mxfp4") for rows in (3, 40))
+    torch.set_num_threads(1)
+    alone = mxtile.linear(x, w)
+    torch.set_num_threads(4)
+    assert torch.equal(mxtile.linear(x[1:2], w), alone[1:2])
+
+
 def test_rows_far_apart(kernels):
     """Offsets past 2^31 bytes. The pages between the rows are never touched."""
     x = torch.empty(2**31 + 64, dtype=torch.bfloat16).as_strided((3, 64), (2**30, 1)).copy_(torch.randn(3, 64))

@@ -55,7 +55,6 @@ class Matmul(NamedTuple):
     ends: list[int] | None = None
     batch: torch.Tensor | None = None
     schedule: Schedule | None = None  # None: the cost model chooses
-    keep_order: bool = False  # each row's sums must not depend on the shape or the thread count
 
 
 class ExpertWeights(NamedTuple):

@@ -1,5 +1,6 @@
 """Products on the CPU. What depends only on the kinds of the operands is prepared once."""
 
+from array import array
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from math import prod
@@ -106,7 +107,7 @@ class PreparedProduct:
         return _Launch(Record(setup), t, fills, threads, end)
 
     def launch(self, m: int, rows: int, shape: Shape, schedule: Schedule | None, keep_order: bool) -> _Launch:
-        """For `m` rows of inputs and `rows` of outputs."""
+        """For `m` rows of inputs and `rows` of outputs. With `keep_order`, no sum depends on the shape or the threads."""
         key = m, rows, shape, schedule, keep_order, torch.get_num_threads()
         if (last := self._last) is None or last[0] != key:
             last = self._last = key, self._launch(*key)
@@ -146,39 +147,43 @@ def _prepared(
     return found
 
 
-def _groups(p: Matmul, m: int, heights: tuple[int, ...], t: Tiling) -> np.ndarray:
-    """Group records."""
-    index, across = np.arange(len(heights) or p.rows // m), count(t.n, t.tile_n)
-    if p.batch is not None:
-        a, w, bias = p.batch.numpy().T
-        return np.stack([index * count(m, t.tile_m) * across, a * m, index * m, np.full_like(a, m), w, bias], 1)
-    rows = np.array(heights)
-    tiles, starts = -(-rows // t.tile_m) * across, rows.cumsum() - rows
-    per_group = p.finish.bias is not None and p.finish.bias.ndim > 1
-    return np.stack([tiles.cumsum() - tiles, starts, starts, rows, index, index * per_group], 1)
+def _batches(p: Matmul, m: int, t: Tiling) -> torch.Tensor:
+    """Group records for matrices of `m` rows each."""
+    assert p.batch is not None
+    index, (a, w, bias), tiles = np.arange(len(p.batch)), p.batch.numpy().T, count(m, t.tile_m) * count(t.n, t.tile_n)
+    return torch.from_numpy(np.stack([index * tiles, a * m, index * m, np.full_like(a, m), w, bias], 1))
+
+
+def _groups(runs: list[tuple[int, int, int]], bias: torch.Tensor | None, t: Tiling) -> torch.Tensor:
+    """Group records for runs of rows, each given as its matrix, first row and height."""
+    words, tiles, across, own_bias = array("q"), 0, count(t.n, t.tile_n), bias is not None and bias.ndim > 1
+    for matrix, start, rows in runs:
+        words.extend((tiles, start, start, rows, matrix, matrix * own_bias))
+        tiles += count(rows, t.tile_m) * across
+    return torch.frombuffer(words, dtype=torch.int64)
 
 
 def matmul(p: Matmul) -> torch.Tensor | QuantizedTensor:
     how, a = p.finish, in_rows(p.a)
     prepared, w = _prepared(a.encoding, p.w, how, p.input_format)
-    m, rows = prod(a.shape[:-1]), p.rows
-    heights: tuple[int, ...] = ()
+    m, rows, n, k = prod(a.shape[:-1]), p.rows, prepared.n, prepared.k
     if p.ends is not None:
-        heights = tuple(stop - start for start, stop in pairwise([0, *p.ends]))
-        m = rows = sum(heights)
-        shape = Shape(max(heights), prepared.n, prepared.k, 1, heights)
-    elif p.batch is not None:
-        shape = Shape(a.shape[-2], prepared.n, prepared.k, len(p.batch))
+        runs = [(i, start, stop - start) for i, (start, stop) in enumerate(pairwise([0, *p.ends])) if stop > start]
+        # Their order changes no schedule, and sorted they recur from call to call.
+        heights = tuple(sorted(run[2] for run in runs))
+        m = rows = p.ends[-1]
+        shape = Shape(max(heights, default=0), n, k, 1, heights)
     else:
-        shape = Shape(m, prepared.n, prepared.k)
+        shape = Shape(m, n, k) if p.batch is None else Shape(a.shape[-2], n, k, len(p.batch))
 
     owners: Owners = []
-    out = operands.output(how, (p.rows, prepared.n), filled=rows)
+    out = operands.output(how, (p.rows, n), filled=rows)
     if rows:
-        launch, groups = prepared.launch(m, rows, shape, p.schedule, p.keep_order), (0, 0)
-        if p.ends is not None or p.batch is not None:
-            table = _groups(p, shape.m, heights, launch.tiling)
-            groups = operands.address(torch.from_numpy(table), owners), len(table)
+        launch, groups = prepared.launch(m, rows, shape, p.schedule, keep_order=False), (0, 0)
+        if p.ends is not None:
+            groups = operands.address(_groups(runs, how.bias, launch.tiling), owners), len(runs)
+        elif p.batch is not None:
+            groups = operands.address(_batches(p, shape.m, launch.tiling), owners), len(p.batch)
         target = operands.plain_rows(out, owners) if isinstance(out, torch.Tensor) else operands.rows_of(out, owners)
         prepared.run(launch, w, operands.rows_of(a, owners), target, operands.address(how.bias, owners), groups)
     return out

@@ -13,13 +13,12 @@ from mxtile.cpu.blocks import CausalAttention
 from mxtile.cpu.memory import allocate
 from mxtile.formats.strips import STRIP, round_up
 from mxtile.models.packed_modules import ModelLinear
-from mxtile.models.shortcuts import Shortcut, is_plain
+from mxtile.models.shortcuts import FAMILIES, Shortcut, family, is_plain
 from mxtile.ops.linear import PreparedLinear
 from mxtile.tensor import PackedTensor
 from mxtile.tensor.dtypes import FLOATS
 
 _PROJECTIONS = "q_proj", "k_proj", "v_proj"
-_FAMILIES = "GraniteMoe", "GraniteMoeShared", "GraniteMoeHybrid", "Mixtral", "Olmoe", "Qwen2Moe", "Qwen3Moe"
 _WIDEST = 128  # head, for the kernels' stack
 
 
@@ -77,10 +76,8 @@ def _merge(parts: list[Any]) -> _Merged | None:
 class Attention(Shortcut):
     @staticmethod
     def suits(module: Any) -> bool:
-        kind = type(module)
-        known = kind.__module__.startswith("transformers.") and kind.__name__.removesuffix("Attention") in _FAMILIES
         return (
-            known
+            family(module, "Attention") in FAMILIES
             and module.head_dim % 32 == 0
             and module.head_dim <= _WIDEST
             and not getattr(module.config, "clip_qkv", None)

@@ -13,6 +13,13 @@ from mxtile.cpu import blocks
 from mxtile.tensor.dtypes import FLOATS
 
 _FEW = 16  # tokens; PyTorch's product and threads route more of them faster
+FAMILIES = "GraniteMoe", "GraniteMoeShared", "GraniteMoeHybrid", "Mixtral", "Olmoe", "Qwen2Moe", "Qwen3Moe"
+
+
+def family(module: Any, role: str) -> str | None:
+    """Of one of transformers' own modules, whose class is named for its family and this role."""
+    kind = type(module)
+    return kind.__name__.removesuffix(role) if kind.__module__.startswith("transformers.") else None
 
 
 def is_plain(x: Any, dtype: torch.dtype) -> bool:
@@ -62,21 +69,9 @@ class Norm(Shortcut):
 class Router(Shortcut):
     """Its logits are not rounded to the model's type before the best are chosen."""
 
-    FAMILIES = (
-        "GraniteMoe",
-        "GraniteMoeShared",
-        "GraniteMoeHybrid",
-        "Mixtral",
-        "Olmoe",
-        "Qwen2Moe",
-        "Qwen3Moe",
-        "Qwen3Next",
-    )
-
-    @classmethod
-    def suits(cls, module: Any) -> bool:
-        kind = type(module)
-        return kind.__module__.startswith("transformers.") and kind.__name__.removesuffix("TopKRouter") in cls.FAMILIES
+    @staticmethod
+    def suits(module: Any) -> bool:
+        return family(module, "TopKRouter") in (*FAMILIES, "Qwen3Next")
 
     def __call__(self, hidden_states: torch.Tensor) -> Any:
         x, module = hidden_states, self.module

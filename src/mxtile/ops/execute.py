@@ -26,11 +26,11 @@ def checked_bias(bias: torch.Tensor | None, device: torch.device) -> torch.Tenso
 
 
 def _check_integers(p: Matmul) -> None:
-    how, encodings = p.finish, (p.a.encoding, p.w.encoding)
+    how = p.finish
     exact, early = how.out == torch.int32, how.bias is not None and how.bias.dtype == torch.int32
     if not (exact or early):
         return
-    what = "out_dtype=torch.int32" if exact else "an int32 bias"
+    what, encodings = "out_dtype=torch.int32" if exact else "an int32 bias", (p.a.encoding, p.w.encoding)
     if not all(isinstance(e.element, Integer) for e in encodings):
         raise ValueError(f"{what} needs integer operands, got {p.a.format} and {p.w.format}")
     if not exact:
@@ -59,36 +59,35 @@ def _fused(format: Format, options: Options) -> bool:
 def execute(p: Matmul, shape: tuple[int, ...], inputs: tuple[Operand, Operand], options: Options) -> Operand:
     """Run a problem and give its result this shape. `inputs` are the operands as they came, [..., M or N, K]."""
     _check_integers(p)
-    how, format = p.finish, None
+    how, bias, format = p.finish, p.finish.bias, None
     if isinstance(how.out, Format) and not (_fused(how.out, options) and shape):
         format, how = how.out, how._replace(out=torch.float32)
-    bias = how.bias
-    p = p._replace(finish=how._replace(bias=None if bias is None else bias.detach().resolve_neg().contiguous()))
-    empty = not (p.rows and p.w.numel())
-
-    def run() -> Any:
-        return (reference if empty else backend(p.a.device)).matmul(p)
-
+    if bias is not None:
+        how = how._replace(bias=bias.detach().resolve_neg().contiguous())
+    p = p if how is p.finish else p._replace(finish=how)
+    run = (backend(p.a.device) if p.rows and p.w.numel() else reference).matmul
     sources = [t if isinstance(t, torch.Tensor) and t.requires_grad else None for t in (*inputs, bias)]
-    if how.out in FLOATS and format is None and torch.is_grad_enabled() and any(t is not None for t in sources):
+    if torch.is_grad_enabled() and any(t is not None for t in sources) and how.out in FLOATS and format is None:
         if how.onto is not None:
             raise ValueError("accumulate_into has no gradient; call it under torch.no_grad(), or add the product")
         out = _Differentiable.apply(run, p, *sources)
     else:
-        out = run()
-    if isinstance(out, QuantizedTensor):
-        return out if out.shape == shape else reshaped(out, shape)
-    return out.view(shape) if format is None else quantize(out.view(shape or (1,)), format, **(options or {}))
+        out = run(p)
+    if format is not None:
+        return quantize(out.view(shape or (1,)), format, **(options or {}))
+    if out.shape == shape:
+        return out
+    return reshaped(out, shape) if isinstance(out, QuantizedTensor) else out.view(shape)
 
 
 class _Differentiable(torch.autograd.Function):
     """Gradients for plain operands and the bias, recomputed by the reference."""
 
     @staticmethod
-    def forward(ctx: Any, run: Callable[[], torch.Tensor], p: Matmul, *sources: torch.Tensor | None) -> torch.Tensor:
+    def forward(ctx: Any, run: Callable[[Matmul], Any], p: Matmul, *sources: torch.Tensor | None) -> Any:
         ctx.problem = p
         ctx.save_for_backward(*sources)
-        return run()
+        return run(p)
 
     @staticmethod
     @torch.autograd.function.once_differentiable

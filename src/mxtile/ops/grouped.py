@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -31,20 +32,14 @@ def _ends(counts: Sizes, offsets: Sizes, groups: int | None, rows: int) -> list[
     if isinstance(sizes, torch.Tensor):
         check_tensor(name, sizes, INDEX_TYPES)
         sizes = None if sizes.is_meta else sizes.tolist()
-    if (
-        not isinstance(sizes, Sequence)
-        or not all(type(size) is int for size in sizes)
-        or len(sizes) != (groups or len(sizes))
-    ):
+    if not isinstance(sizes, Sequence) or {*map(type, sizes)} - {int} or len(sizes) != (groups or len(sizes)):
         raise ValueError(f"{name} must be {groups or 'some'} integers, one for each group; got {sizes!r:.100}")
-    ends, total = [], 0
-    for i, size in enumerate(sizes):
-        end = size if offsets is not None else total + size
-        if not total <= end <= rows:
-            raise ValueError(
-                f"{name} must give groups that end in order within the {rows} rows; got {name}[{i}] = {size}"
-            )
-        ends.append(total := end)
+    ends = [*(accumulate(sizes) if offsets is None else sizes)]
+    if (bounds := [0, *ends, rows]) != sorted(bounds):
+        i = next(i for i, end in enumerate(ends) if not bounds[i] <= end <= rows)
+        raise ValueError(
+            f"{name} must give groups that end in order within the {rows} rows; got {name}[{i}] = {sizes[i]}"
+        )
     return ends
 
 

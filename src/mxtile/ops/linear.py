@@ -91,7 +91,9 @@ def linear(
     if isinstance(x, QuantizedTensor) or trains:
         if input_format not in (None, "auto"):
             raise ValueError(f"input_format={input_format!r} needs a plain x and weights without a gradient")
-        return matmul(x, w.mT, bias, x.dtype if isinstance(x, torch.Tensor) else torch.float32)
+        dtype = x.dtype if isinstance(x, torch.Tensor) else torch.float32
+        # On a CPU, a row's sums must not depend on its company, so K stays whole.
+        return matmul(x, w.mT, bias, dtype, schedule="data_parallel" if w.device.type == "cpu" else "auto")
     plain = isinstance(w, torch.Tensor) and isinstance(x, torch.Tensor) and prepared.input_format is None
     if plain and torch_wins(x, w.mT, None) and (bias is None or _fits(bias, w)):  # type: ignore[arg-type]
         return torch.nn.functional.linear(x, w, bias)  # type: ignore[arg-type]

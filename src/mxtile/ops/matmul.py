@@ -1,5 +1,6 @@
 """Dense and batched products."""
 
+from functools import lru_cache
 from math import lcm, prod
 from typing import Any
 
@@ -51,19 +52,7 @@ def matmul(
 
     left = as_quantized("a", a)
     right = as_quantized("b", b, left.device)
-    if not left.ndim or not right.ndim or left.shape[-1] != right.shape[-min(2, right.ndim)]:
-        raise ValueError(
-            f"a [..., M, K] and b [..., K, N] must agree on K, got shapes {list(left.shape)} and {list(right.shape)}"
-        )
-    try:
-        leading = left.shape[:-2] if right.ndim < 3 else torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    except RuntimeError:
-        raise ValueError(
-            f"the leading axes of a and b must broadcast, got shapes {list(left.shape)} and {list(right.shape)}"
-        ) from None
-    if right.ndim > 2 and prod(leading) > MAX_BATCH:
-        raise ValueError(f"a batch must have at most {MAX_BATCH} matrices, got shape {list(leading)}")
-    shape = (*leading, *left.shape[-2:-1], *(right.shape[-1:] if right.ndim > 1 else ()))
+    leading, shape = _shapes(left.shape, right.shape)
     left = left if left.ndim > 1 else relayout.reshaped(left, (1, len(left)))
     w = right.mT if right.ndim > 1 else relayout.reshaped(right, (1, len(right)))
 
@@ -89,6 +78,21 @@ def matmul(
     return accumulate_into if result.data_ptr() == accumulate_into.data_ptr() else accumulate_into.copy_(result)
 
 
+@lru_cache(1024)
+def _shapes(a: torch.Size, b: torch.Size) -> tuple[torch.Size, tuple[int, ...]]:
+    """The product's leading axes, and all of them."""
+    given = f"got shapes {list(a)} and {list(b)}"
+    if not a or not b or a[-1] != b[-min(2, len(b))]:
+        raise ValueError(f"a [..., M, K] and b [..., K, N] must agree on K, {given}")
+    try:
+        leading = a[:-2] if len(b) < 3 else torch.broadcast_shapes(a[:-2], b[:-2])
+    except RuntimeError:
+        raise ValueError(f"the leading axes of a and b must broadcast, {given}") from None
+    if len(b) > 2 and prod(leading) > MAX_BATCH:
+        raise ValueError(f"a batch must have at most {MAX_BATCH} matrices, got shape {list(leading)}")
+    return leading, (*leading, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
+
+
 def _tf32(x: Operand) -> Operand:
     """Nearest, ties away from zero."""
     if not isinstance(x, torch.Tensor) or x.dtype != torch.float32:
@@ -102,6 +106,8 @@ def _batch(
     leading: torch.Size, a: QuantizedTensor, w: QuantizedTensor, bias: torch.Tensor | None
 ) -> tuple[torch.Tensor | None, torch.Tensor | None]:
     """The bias as rows, and which matrices and bias make each matrix of output."""
+    if bias is None and w.ndim == 2:
+        return None, None
     n, own = w.shape[-2], torch.Size()
     if bias is not None:
         own = bias.shape[:-2]

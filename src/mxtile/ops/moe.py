@@ -159,7 +159,10 @@ def moe(
     input_format: InputFormats = "auto",
     schedule: Schedule | str = "auto",
 ) -> torch.Tensor:
-    """`mxtile.nn.Experts` as a function. It reads weights packed or not, and makes no copy of them."""
+    """`mxtile.nn.Experts` as a function. It reads weights where they are, packed or not.
+
+    Only a packed `gate_up` whose halves are not multiples of 16 rows is copied, once.
+    """
     rest = gate_up_bias, down_bias, activation, input_format, schedule
     if not (
         isinstance(gate_up, PackedTensor) and isinstance(down, PackedTensor) and all(map(_used_as_it_is, rest[:2]))

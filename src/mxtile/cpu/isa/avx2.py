@@ -48,7 +48,7 @@ class Avx2(Portable):
         return [self.in_turn(total.view(p.type) + p).view(I32) for total, p in zip(totals, products)]
 
     def widen(self, core: Core, total: Value) -> Value:
-        return self._multiply_add(total.view(I16), I16(1, 2 * self.lanes)) if core == NIBBLE_DOT else total
+        return self._multiply_add(total.view(I16), I16(1, 2 * self.lanes)) if core.halves else total
 
     def lookup(self, table: Sequence[int], indices: Value) -> Value:
         return self.lookup_or_zero(table, indices & 15)

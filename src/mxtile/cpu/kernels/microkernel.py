@@ -6,7 +6,6 @@ from itertools import cycle
 from typing import Any
 
 from mxtile.cpu.isa import Isa
-from mxtile.cpu.isa.cores import NIBBLE_DOT
 from mxtile.cpu.jit.flow import Pointer, Variable, at, forget_memory, index, loop
 from mxtile.cpu.jit.vector import F32, I16, I32, U16, Value, fma, minimum, where
 from mxtile.cpu.kernels.pairing import ROW_HEADER, Pairing
@@ -152,7 +151,7 @@ class Microkernel:
         if not pairing.corrections:
             return (I32 if pairing.core.integer else F32)(0, lanes)
         correction = (record + pairing.corrections_at(self.step) + part * 4).load(I32).splat(lanes)
-        if offset is not None and pairing.core == NIBBLE_DOT:
+        if offset is not None and pairing.core.halves:
             return (correction.view(I16) * (offset * 0x10001).view(I16)).view(I32)
         return correction if offset is None else correction * offset
 

@@ -5,7 +5,7 @@ from functools import cached_property, lru_cache
 from math import gcd
 
 from mxtile.cpu.isa import Isa
-from mxtile.cpu.isa.cores import FLOAT_FMA, NIBBLE_DOT, NIBBLE_STEP, SHORT_DOT, Core
+from mxtile.cpu.isa.cores import FLOAT_FMA, HALVES_STEP, SHORT_DOT, Core
 from mxtile.cpu.records import GROUP
 from mxtile.formats.elements import BF16, E8M0, Minifloat
 from mxtile.formats.strips import Encoding, ceil_div, round_up
@@ -96,7 +96,7 @@ class Pairing:
     @cached_property
     def folds(self) -> bool:
         span = fold_span(self.b)
-        fits = span == FOLD_BITS and self.core != NIBBLE_DOT if self.core.integer else span > 0
+        fits = span == FOLD_BITS and not self.core.halves if self.core.integer else span > 0
         return self.dots and self.a_step > 32 and fits
 
     @cached_property
@@ -105,7 +105,7 @@ class Pairing:
         return self.a_rescaled and isinstance(self.b.scale, Minifloat) and self.step() < self.a_step
 
     def step(self, folded: bool = False) -> int:
-        longest = gcd(self.a_step, NIBBLE_STEP) if self.core == NIBBLE_DOT else self.a_step
+        longest = gcd(self.a_step, HALVES_STEP) if self.core.halves else self.a_step
         return gcd(longest, self.b.block) if self.dots and not folded else longest
 
     @cached_property

@@ -1,7 +1,6 @@
 """Inputs, plain or quantized, to the staged rows that the main loop broadcasts from."""
 
 from mxtile.cpu.isa import Isa
-from mxtile.cpu.isa.cores import NIBBLE_DOT
 from mxtile.cpu.jit.flow import Pointer, Variable, at, loop, sweep, when
 from mxtile.cpu.jit.vector import F32, I8, I16, I32, I64, U8, U16, U32, Value, concatenate, maximum, where
 from mxtile.cpu.kernels.pairing import ROW_HEADER, Pairing
@@ -68,7 +67,7 @@ def _integers(pairing: Pairing, row: Row, k: Value, count: Value | None, out: Po
         values = _in_decode_order(pairing, values)
         (out + pairing.value_at(i)).store(values.to(staged))
         halves = [[j for j in range(width) if j & 2 == half] for half in (0, 2)]
-        sums.append([_sum(values.shuffle(lanes)) for lanes in halves] if pairing.core == NIBBLE_DOT else [_sum(values)])
+        sums.append([_sum(values.shuffle(lanes)) for lanes in halves] if pairing.core.halves else [_sum(values)])
     # With zero points the offset differs by column, and the main loop multiplies by it.
     offset = 1 if pairing.b.zero_points else pairing.core.offset
     for step in pairing.corrections:
