@@ -14,6 +14,7 @@ class Avx2(Portable):
     lanes = 8
     vectors = 2
     few_rows: ClassVar[tuple[int, ...]] = (4, 2, 2, 2, 2)
+    streams = 4  # Zen 3 reads one stream at two thirds of its speed
     multiply_adds: ClassVar = {8: "avx2.pmadd.ub.sw", 16: "avx2.pmadd.wd"}  # by the width of their operands
     byte_shuffle = "avx2.pshuf.b"
 

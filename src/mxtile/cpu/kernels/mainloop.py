@@ -52,8 +52,9 @@ def multiply(
         packed = Packed(isa, pairing, folded, panel, 2)  # short passes prefetch at a steadier pace
         for count, kernel in enumerate(map(tile, isa.few_rows), 1):
             with when(rows.equals(count)):
-                each = ceil(lines(kernel, packed))
-                prefetcher = Prefetcher(ahead, passes(kernel, packed) * each)
+                streams = ceil_div(min(isa.streams, width // STRIP), count)  # more rows leave memory more time
+                each = ceil(lines(kernel, packed) / streams)
+                prefetcher = Prefetcher(ahead, passes(kernel, packed) * each, streams)
                 kernel.run(packed, index(0), count, start, stop, partial(prefetcher.advance, each))
 
     def many() -> None:

@@ -15,19 +15,21 @@ from mxtile.formats.strips import LINE
 
 
 class Prefetcher:
-    """Walks some memory in `count` steps, one run after another: a single stream is faster than several.
+    """Walks some memory in `count` steps. Each stream takes its share of the runs, one after another.
 
     Steps shorter than a line repeat it, which costs less than a branch.
     """
 
-    def __init__(self, ahead: Ahead[Value], count: Value) -> None:
-        self.first, self.stride, self.gap = at(ahead.start), ahead.stride, ahead.stride - ahead.size
-        self.pace = minimum((ahead.size * ahead.runs + count - 1) // count, LINE)
+    def __init__(self, ahead: Ahead[Value], count: Value, streams: int = 1) -> None:
+        share, self.stride, self.gap = (ahead.runs + streams - 1) // streams, ahead.stride, ahead.stride - ahead.size
+        self.starts = [at(ahead.start) + share * ahead.stride * stream for stream in range(streams)]
+        self.pace = minimum((ahead.size * share + count - 1) // count, LINE)
         self.position, self.end = Variable(index(0)), Variable(ahead.size)
 
     def advance(self, steps: int) -> None:
         for _ in range(steps):
-            (self.first + self.position.value).prefetch()
+            for start in self.starts:
+                (start + self.position.value).prefetch()
             self.position.value += self.pace
         done = self.position.value >= self.end.value
         self.position.value += where(done, self.gap, 0)
