@@ -42,7 +42,10 @@ def bytes_per_second() -> float:
 
 
 def cores() -> dict[str, Core]:
-    return {"int8": isa.current().integer_core(4), "bf16": isa.current().bf16_core(), "float32": FLOAT_FMA}
+    """Some processors have exact byte dots for 4-bit weights only. Wider ones then meet their inputs as int16."""
+    narrow, wide = (isa.current().integer_core(bits) for bits in (4, 8))
+    floats = {"bf16": isa.current().bf16_core(), "float32": FLOAT_FMA}
+    return {"int8": narrow} | ({} if wide == narrow else {"int16": wide}) | floats
 
 
 def operations_per_second(arithmetic: str) -> float:

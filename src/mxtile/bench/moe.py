@@ -83,7 +83,7 @@ class Field(ExitStack):
         timers |= {peer: partial(self._ask, peer, "round") for peer in self.workers}
         layer = self.layer
         work = layer.operations(tokens), arithmetic(layer.format), layer.bytes(tokens, skewed)
-        second = 0 if work[1] == "int8" else 1 / 3  # intermediates that are not requantized stay float32
+        second = 0 if layer.down.format.element.unit else 1 / 3  # intermediates that are not requantized stay float32
         return Case(f"{layer.name} {layer.format} T={tokens}", timers, *work, errors, second)
 
 

@@ -34,7 +34,7 @@ def int8(shapes: Shapes) -> Iterator[Case]:
                 "mxtile, not packed": cycling(partial(_times, a), unpacked),
                 "torch._int_mm, unscaled": cycling(partial(lambda a, w: torch._int_mm(a, w.T), a.codes), plain),
             }
-            yield Case(f"int8 × int8 {m}×{n}×{k}", contenders, 2 * m * n * k, "int8", w.nbytes)
+            yield Case(f"int8 × int8 {m}×{n}×{k}", contenders, 2 * m * n * k, arithmetic("int8"), w.nbytes)
 
 
 def linear(shapes: Shapes) -> Iterator[Case]:
@@ -92,7 +92,7 @@ def grouped(_: Shapes) -> Iterator[Case]:
             f"grouped int8 + SwiGLU + int8, {experts} × {m // experts}×{n}×{k}",
             contenders,
             2 * m * n * k,
-            "int8",
+            arithmetic("int8"),
             w.nbytes,
         )
 

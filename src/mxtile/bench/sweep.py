@@ -167,7 +167,7 @@ def _apply(x: Any, function: Callable[[Any], Any]) -> Any:
 
 def _inputs(x: torch.Tensor, w: mxtile.QuantizedTensor) -> Any:
     """For operators that do not quantize their inputs, the format that `linear` would choose."""
-    return mxtile.quantize(x, AUTO_INT8) if arithmetic(w.format) == "int8" else x
+    return mxtile.quantize(x, AUTO_INT8) if w.format.element.unit else x
 
 
 def _grouped_in_pytorch(groups: Sequence[torch.Tensor], w: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import mxtile
-from mxtile.bench.limits import past_the_caches
+from mxtile.bench.limits import cores, past_the_caches
 from mxtile.tensor import QuantizedTensor
 from mxtile.tensor.dtypes import bits
 
@@ -48,12 +48,14 @@ def sizes_of(name: str) -> Sizes:
 def arithmetic(format: str | mxtile.Format) -> str:
     """The dot instruction that weights in this format meet bfloat16 inputs with."""
     element = mxtile.get_format(format).element
-    return "int8" if element.unit else "float32" if element.name in ("fp16", "fp32") else "bf16"
+    if element.unit:
+        return "int16" if element.bits > 4 and "int16" in cores() else "int8"
+    return "float32" if element.name in ("fp16", "fp32") else "bf16"
 
 
 def peer_type(format: str) -> torch.dtype:
-    """What PyTorch holds dequantized weights in: bfloat16, unless they have more bits than that."""
-    return torch.float32 if arithmetic(format) == "float32" else torch.bfloat16
+    """What PyTorch is fastest in: bfloat16, where the weights fit it and the processor multiplies it."""
+    return torch.float32 if "float32" in (arithmetic(format), cores()["bf16"].name) else torch.bfloat16
 
 
 def stacked(q: QuantizedTensor, count: int) -> QuantizedTensor:

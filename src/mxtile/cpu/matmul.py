@@ -107,7 +107,7 @@ class PreparedProduct:
         return _Launch(Record(setup), t, fills, threads, end)
 
     def launch(self, m: int, rows: int, shape: Shape, schedule: Schedule | None, keep_order: bool) -> _Launch:
-        """For `m` rows of inputs and `rows` of outputs. With `keep_order`, no sum depends on the shape or the threads."""
+        """For `m` rows of inputs and `rows` of outputs. `keep_order` makes sums the same for any shape or team."""
         key = m, rows, shape, schedule, keep_order, torch.get_num_threads()
         if (last := self._last) is None or last[0] != key:
             last = self._last = key, self._launch(*key)

@@ -1,8 +1,7 @@
 """Products over ragged groups of rows, and their epilogue alone."""
 
 from collections.abc import Sequence
-from itertools import pairwise
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from mxtile.cpu.isa import Isa
 from mxtile.cpu.jit.flow import Pointer, at, index
-from mxtile.cpu.jit.vector import F32, I32, U8, U32, Value, fma, maximum, minimum
+from mxtile.cpu.jit.vector import F32, I32, U8, U16, U32, Value, fma, maximum, minimum
 from mxtile.cpu.kernels import decode, numerics
 from mxtile.cpu.kernels.pairing import FOLD_BITS, Pairing
 from mxtile.cpu.records import GROUP, PANEL, Panel
@@ -45,7 +45,8 @@ def largest_exponent(exponents: Value) -> Value:
 
 def _power_of_two(codes: Value, unit: float) -> Value:
     """E8M0 times a unit. The last code reads as infinity, which the subtraction turns into NaN."""
-    power = maximum(codes << 23 & numerics.INFINITY, 1 << 22).view(F32)
+    # Compared in halves, or LLVM turns the maximum into a test and a blend.
+    power = maximum((codes << 23 & numerics.INFINITY).view(U16), U32(1 << 22, codes.lanes).view(U16)).view(F32)
     return fma(power, -(1 - unit), power)
 
 
