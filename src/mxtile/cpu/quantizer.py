@@ -80,13 +80,13 @@ def _pass(
     epilogue: int,
 ) -> Pass:
     height, width = (1, WIDEST_PIECE) if rule == "given" else format.extent(*shape[-2:])
-    code = kernel(quantize, isa, element, encoding, Recipe(rule, rounding, tall=height > 1))
+    code = kernel(quantize, isa, element, encoding, Recipe(rule, rounding, tall=height > 1, cached=bool(epilogue)))
     return Pass(isa, code, shape, width, height if height > 1 else 0, epilogue)
 
 
 @lru_cache(1024)
 def _maxima_pass(isa: Isa, element: Element, shape: tuple[int, ...], only_finite: bool, epilogue: int) -> Pass:
-    return Pass(isa, kernel(row_maxima, isa, element, only_finite), shape, epilogue=epilogue)
+    return Pass(isa, kernel(row_maxima, isa, element, only_finite, bool(epilogue)), shape, epilogue=epilogue)
 
 
 @lru_cache(1024)

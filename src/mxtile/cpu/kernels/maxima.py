@@ -57,8 +57,8 @@ def by_lane(
     return [top.value for top in tops]
 
 
-def largest(row: Row, columns: Value, only_finite: bool) -> Value:
-    (top,) = by_lane(row, [finite if only_finite else magnitude], I64(0), columns, wide(row.isa), _AHEAD)
+def largest(row: Row, columns: Value, only_finite: bool, ahead: int = 0) -> Value:
+    (top,) = by_lane(row, [finite if only_finite else magnitude], I64(0), columns, wide(row.isa), ahead)
     return numerics.decode(row.isa, row.encoding.element, top.reduce("smax").to(U32))
 
 
@@ -66,14 +66,15 @@ def row_maxima(
     isa: Isa,
     element: Element,
     only_finite: bool,
+    cached: bool,
     rows: Value,
     columns: Value,
     source: Rows[Value],
     target: Rows[Value],
 ) -> None:
-    """One float32 for each whole row."""
+    """One float32 for each whole row. Rows that are `cached` are not prefetched."""
     for r in loop(0, rows):
-        top = largest(Row(isa, Encoding(element), source, r), columns, only_finite)
+        top = largest(Row(isa, Encoding(element), source, r), columns, only_finite, 0 if cached else _AHEAD)
         Row(isa, Encoding(FP32), target, r).start.store(top)
 
 

@@ -25,6 +25,7 @@ class Recipe:
     rounding: str = "nearest"
     row_global: bool = False  # whether to choose a global scale for each row, instead of reading it
     tall: bool = False  # whether all the rows of a call share their blocks
+    cached: bool = False  # whether the source is a thread's buffer, past which prefetching would disturb the next one's
 
 
 def quantize(
@@ -205,7 +206,8 @@ class _Quantizer:
             return x * factor if self.scale == E8M0 else x / factor
 
         def piece(k: Value, count: Value | None) -> None:
-            source.prefetch(k, self.lanes, ahead)
+            if not self.recipe.cached:
+                source.prefetch(k, self.lanes, ahead)
             pair = numerics.decode_pair(isa, self.floats, source.stored(k, count, self.lanes).view(U32) & mask)
             target.store_codes(k, encode(isa, element, pair, rounding, scaled, zero), count)
 
