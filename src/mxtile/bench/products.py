@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import mxtile
 from mxtile.bench.race import Case, cycling
-from mxtile.bench.workload import arithmetic, copies, stacked
+from mxtile.bench.workload import arithmetic, copies, peer_type, stacked
 from mxtile.tensor import QuantizedTensor
 
 Shapes = Sequence[tuple[int, int]]
@@ -40,7 +40,7 @@ def int8(shapes: Shapes) -> Iterator[Case]:
 def linear(shapes: Shapes) -> Iterator[Case]:
     for n, k in shapes:
         values = torch.randn(n, k).bfloat16()
-        plain = copies(values)
+        plain = copies(values.to(peer_type("bf16")))
         for format in _WEIGHTS:
             w = mxtile.quantize(values, format)
             packed = copies(w)
@@ -49,7 +49,7 @@ def linear(shapes: Shapes) -> Iterator[Case]:
                 for m in (1, 256):
                     x = torch.randn(m, k).bfloat16()
                     ours = cycling(partial(mxtile.linear, x, input_format=inputs), packed)
-                    contenders = {"mxtile": ours, "PyTorch bf16": cycling(partial(F.linear, x), plain)}
+                    contenders = {"mxtile": ours, "PyTorch": cycling(partial(F.linear, x.to(plain[0].dtype)), plain)}
                     yield Case(f"{format}, inputs {inputs} {m}×{n}×{k}", contenders, 2 * m * n * k, dots, w.nbytes)
 
 
