@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from mxtile.cpu.isa import Isa
 from mxtile.cpu.isa.cores import Core
 from mxtile.cpu.jit.flow import forget_memory, stack
-from mxtile.cpu.jit.vector import F16, F32, I8, I16, U8, U16, U32, Value, where
+from mxtile.cpu.jit.vector import F16, F32, I16, U8, U16, U32, Value, where
 from mxtile.cpu.kernels import numerics
 from mxtile.formats.elements import BF16, Element, Integer, Minifloat, Tapered
 
@@ -72,20 +72,15 @@ def float_words(
 
 
 def through_float16(element: Element, lines: Sequence[Value]) -> Iterator[Value]:
-    """Minifloats of a byte each, as float32 over 2^(15 - bias): what their bits mean where float16 has its own."""
+    """Minifloats of a byte each, as float32 over `numerics.float16_shortfall`."""
     assert isinstance(element, Minifloat)
-    spare, missing, lanes = 7 - element.sign_bit, 5 - element.exponent_bits, lines[0].lanes
-    last_place = 1 << 10 - element.mantissa_bits
-    sign_and_magnitude = 0x8000 | ((1 << element.sign_bit) - 1) * last_place
-    # Counted up by one, only NaN has no magnitude. Counted down again, it borrows, and so fills the exponent.
-    count = int(element.specials == "nan")
+    lanes = lines[0].lanes
     # Converting from memory is twice as fast as from a register, and it halves the chains that must overlap.
     halves = stack(8 * lanes * len(lines)).opaque()
     for i, raw in enumerate(lines):
-        pairs = (raw.view(U8) + count).view(I16).shuffle([*range(0, 2 * lanes, 2), *range(1, 2 * lanes, 2)])
-        for j, codes in enumerate((pairs << 8, pairs)):
-            bits = (codes << spare >> missing & sign_and_magnitude) - count * last_place
-            (halves + (2 * i + j) * 4 * lanes).store(bits)
+        pairs = raw.view(U16).shuffle([*range(0, 2 * lanes, 2), *range(1, 2 * lanes, 2)])
+        for j in range(2):
+            (halves + (2 * i + j) * 4 * lanes).store(numerics.float16_bits(element, pairs, 8 * j))
     forget_memory()
     order = (4 * i + j for i in range(len(lines)) for j in (0, 2, 1, 3))
     return ((halves + 2 * lanes * i).load(F16, lanes).to(F32).view(U32) for i in order)
@@ -109,12 +104,7 @@ def _pairs_by_bytes(isa: Isa, element: Element, raw: Value) -> list[Value]:
     """Look up the high and the low byte of each bfloat16, and zip them."""
     table, even, odd = _negative_zeros(element), [], []
     for codes in _byte_codes(element, raw):
-        high, low = (_lookup_bytes(isa, [bits >> shift & 255 for bits in table[:128]], codes) for shift in (24, 16))
-        if len(table) == 256:
-            high |= codes & 128 * _EACH_BYTE
-            if element.values[128] != 0:  # NaN in place of -0
-                nan = codes.view(I8).equals(-128)
-                high, low = (where(nan, 255, part.view(U8)).view(U32) for part in (high, low))
+        high, low = (part.view(U32) for part in numerics.bfloat_bytes(isa, table, codes.view(U8)))
         even.append((high.view(U16) << 8).view(U32) | low & 0x00FF00FF)
         odd.append(high & 0xFF00FF00 | (low.view(U16) >> 8).view(U32))
     return even + odd

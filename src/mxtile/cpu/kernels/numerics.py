@@ -93,7 +93,7 @@ def decode_pair(isa: Isa, element: Element, raw: Value) -> Pair:
         return decode_pair(isa, elements.BF16, interleave(low, high))
     both, shifts = raw.view(Type("u", 2 * element.bits)), (0, element.bits)
     if isinstance(element, Minifloat) and isa.converts_float16 and len(float_table(element)) > isa.table_size(32):
-        return [float16_bits(element, both.to(U16) >> shift).to(F32) * 2.0 ** (15 - element.bias) for shift in shifts]
+        return [float16_bits(element, both.to(U16), shift).to(F32) * float16_shortfall(element) for shift in shifts]
     return [decode(isa, element, both.to(U32) >> shift) for shift in shifts]
 
 
@@ -106,16 +106,20 @@ def bfloat_bytes(isa: Isa, table: Sequence[int], codes: Value) -> tuple[Value, V
     return where(nan, 255, high | codes & 128), where(nan, 255, low)
 
 
-def float16_bits(element: Minifloat, codes: Value) -> Value:
-    """The low code of each 16-bit lane, moved to where float16 has its bits. That is its value over 2^(15 - bias)."""
-    last = 1 << 10 - element.mantissa_bits
-    halves = codes.view(I16) << 15 - element.sign_bit >> 5 - element.exponent_bits
-    if element.specials == "nan":
-        assert element.exponent_bits == 4
-        halves ^= halves + last & 0x4000  # clears the sign's copy; only NaN's magnitude carries into it, and sets it
-    else:
-        halves &= 0x8000 | (last << element.sign_bit) - 1
-    return halves.view(F16)
+def float16_bits(element: Minifloat, codes: Value, position: int) -> Value:
+    """The code at this bit of each 16-bit lane, moved to where float16 has its fields.
+
+    That is its value over `float16_shortfall`.
+    """
+    last, spare = 1 << 10 - element.mantissa_bits, 5 - element.exponent_bits
+    # Counted up by one, only NaN has no magnitude. Counted down again, it borrows, and so fills the exponent.
+    count = last * (element.specials == "nan")
+    halves = (codes.view(I16) << 15 - element.sign_bit - position) + (count << spare) >> spare
+    return ((halves & (0x8000 | (last << element.sign_bit) - last)) - count).view(F16)
+
+
+def float16_shortfall(element: Minifloat) -> float:
+    return 2.0 ** (_HALF.bias - element.bias)
 
 
 def _decode_minifloat(element: Minifloat, codes: Value) -> Value:

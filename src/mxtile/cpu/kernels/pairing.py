@@ -6,6 +6,7 @@ from math import gcd
 
 from mxtile.cpu.isa import Isa
 from mxtile.cpu.isa.cores import FLOAT_FMA, HALVES_STEP, SHORT_DOT, Core
+from mxtile.cpu.kernels.numerics import float16_shortfall
 from mxtile.cpu.records import GROUP
 from mxtile.formats.elements import BF16, E8M0, Minifloat
 from mxtile.formats.strips import Encoding, ceil_div, round_up
@@ -72,7 +73,7 @@ class Pairing:
     def shortfall(self) -> float:
         """The factor that sums lack where the weights' exponents were read with float16's bias."""
         element = self.b.element
-        return 2.0 ** (15 - element.bias) if self.through_float16 and isinstance(element, Minifloat) else 1.0
+        return float16_shortfall(element) if self.through_float16 and isinstance(element, Minifloat) else 1.0
 
     @cached_property
     def a_normalised(self) -> bool:
