@@ -11,7 +11,7 @@ from transformers import DynamicCache
 import mxtile
 from mxtile.cpu.block_jobs import Heads
 from mxtile.cpu.blocks import CausalAttention
-from mxtile.models.shortcuts import Norm, Router
+from mxtile.models.shortcuts import Norm, Residuals, Router
 from mxtile.tensor.dtypes import FLOATS
 
 SMALL = {"intermediate_size": 64, "num_local_experts": 4}
@@ -53,6 +53,7 @@ def test_family(family, calls):
     assert calls == [19, 19] + [1] * 6  # several tokens after a past are the family's to handle
     kinds = [type(vars(module).get("forward")) for module in fast.modules()]
     assert kinds.count(Router) == 2 and kinds.count(Norm) >= 5
+    assert kinds.count(Residuals) == 2 * (family == "granitemoe")
 
 
 @pytest.mark.parametrize("isa", [None, "portable"])

@@ -39,6 +39,18 @@ def rms_norm(dtype: torch.dtype, epsilon: float) -> Callable[[torch.Tensor, torc
     return run
 
 
+def add_scaled(dtype: torch.dtype, factor: float) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+    """x + factor · y, rounded once, for tensors of one shape."""
+    code = _callable(tokenwise.add_scaled, FLOATS[dtype], factor)
+
+    def run(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        out = torch.empty_like(x)
+        code(x.numel(), x.data_ptr(), y.data_ptr(), out.data_ptr())
+        return out
+
+    return run
+
+
 def softmax_router(
     dtype: torch.dtype, experts: int, top_k: int, renormalize: bool
 ) -> Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, ...]]:

@@ -173,8 +173,9 @@ class Attention(Shortcut):
         module = self.module
         if is_compiling() or is_grad_enabled() or args or module.training or torch.is_autocast_enabled("cpu"):
             return self.own(*args, **kwargs)
+        # The config's own attribute lookup takes as long as a norm.
+        is_sdpa = object.__getattribute__(module.config, "__dict__").get("_attn_implementation_internal") == "sdpa"
         # Under sdpa, no mask means that every token sees all those before it.
-        is_sdpa = vars(module.config).get("_attn_implementation_internal") == "sdpa"
         is_causal = is_sdpa and kwargs.get("attention_mask") is None and kwargs.get("is_causal") is not False
         angles, out = kwargs.get("position_embeddings"), None
         if is_causal and angles and "cache" in kwargs:

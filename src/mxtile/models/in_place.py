@@ -12,7 +12,7 @@ from mxtile.models.layers import Layer, dense_layers, expert_layers, quantizable
 from mxtile.models.packed_modules import ModelExperts, build
 from mxtile.models.reading.weights import no_experts
 from mxtile.models.recipe import Recipe
-from mxtile.models.shortcuts import Norm, Router
+from mxtile.models.shortcuts import Norm, Residuals, Router
 from mxtile.models.tensor_names import Names
 from mxtile.ops import backends
 from mxtile.parallel import ExpertParallel
@@ -59,7 +59,7 @@ def add_shortcuts(model: Any) -> None:
     if backends.name_for(torch.device("cpu"), backends.forced()) != "cpu":
         return
     for module in model.modules():
-        for kind in (Norm, Router, Attention):
+        for kind in (Norm, Router, Attention, Residuals):
             if "forward" not in vars(module) and kind.suits(module):
                 module.forward = kind(module)
 

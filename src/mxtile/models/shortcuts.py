@@ -85,3 +85,27 @@ class Router(Shortcut):
                         run = self.kernels[key] = blocks.softmax_router(*key)
                     return run(x, weight)
         return self.own(x)
+
+
+class Residuals(Shortcut):
+    """Granite scales each branch before adding it back. At one token, that takes PyTorch as long as the router."""
+
+    @staticmethod
+    def suits(module: Any) -> bool:
+        children = {"input_layernorm", "self_attn", "post_attention_layernorm", "block_sparse_moe"}
+        return family(module, "DecoderLayer") == "GraniteMoe" and module._modules.keys() == children
+
+    def _add(self, x: torch.Tensor, branch: torch.Tensor) -> torch.Tensor:
+        dtype, factor = x.dtype, self.module.residual_multiplier
+        if not (is_plain(x, dtype) and is_plain(branch, dtype) and x.shape == branch.shape and dtype in FLOATS):
+            return x + branch * factor
+        if (run := self.kernels.get((dtype, factor))) is None:
+            run = self.kernels[dtype, factor] = blocks.add_scaled(dtype, float(factor))
+        return run(x, branch)
+
+    def __call__(self, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        x, parts = hidden_states, self.module._modules
+        if is_compiling() or is_grad_enabled() or args or "cache" not in kwargs or "attention_mask" not in kwargs:
+            return self.own(x, *args, **kwargs)
+        x = self._add(x, parts["self_attn"](hidden_states=parts["input_layernorm"](x), **kwargs)[0])
+        return self._add(x, parts["block_sparse_moe"](parts["post_attention_layernorm"](x)))

@@ -52,6 +52,14 @@ def rms_norm(
         sweep(0, columns, LANES, piece)
 
 
+def add_scaled(isa: Isa, element: Element, factor: float, size: Value, x: Pointer, y: Pointer, out: Pointer) -> None:
+    def piece(item: Value, count: Value | None) -> None:
+        a, b = (load_floats(isa, element, p + item * element.size(1), count) for p in (x, y))
+        store_floats(isa, element, out + item * element.size(1), fma(b, factor, a), count)
+
+    sweep(0, size, LANES, piece)
+
+
 def softmax_router(
     isa: Isa,
     element: Element,
