@@ -5,7 +5,8 @@ from mxtile.epilogue import GeGLU, ReLU2, SwiGLU
 from mxtile.formats import FORMATS, Format, get_format
 from mxtile.models import from_pretrained, quantize_model
 from mxtile.ops.conversion import quantize
-from mxtile.ops.grouped import dequant_swiglu, grouped_matmul
+from mxtile.ops.dequant_swiglu import dequant_swiglu
+from mxtile.ops.grouped import grouped_matmul
 from mxtile.ops.linear import linear
 from mxtile.ops.matmul import matmul
 from mxtile.ops.moe import moe

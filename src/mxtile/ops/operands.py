@@ -1,7 +1,8 @@
 """Checks that the products share."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from mxtile.tensor.dtypes import FLOAT_FORMATS, FLOATS, PLAIN, check_device, che
 Operand = QuantizedTensor | torch.Tensor
 InputFormat = str | Format | None
 Options = Mapping[str, Any] | None  # further arguments of `quantize`
+Sizes = torch.Tensor | Sequence[int] | None  # of groups of rows
 
 INDEX_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _PLAIN_FORMATS = {**FLOAT_FORMATS, torch.int8: Format("int8", INT8)}
@@ -86,3 +88,21 @@ def output_type(
         return torch.int32
     floats = [dtype for dtype in plain if dtype in FLOATS]
     return floats[0] if floats and floats[0] == floats[-1] else torch.float32
+
+
+def group_ends(counts: Sizes, offsets: Sizes, groups: int | None, rows: int) -> list[int]:
+    if (counts is None) == (offsets is None):
+        raise ValueError("give the groups' sizes as either counts or offsets, and not both")
+    name, sizes = ("counts", counts) if offsets is None else ("offsets", offsets)
+    if isinstance(sizes, torch.Tensor):
+        check_tensor(name, sizes, INDEX_TYPES)
+        sizes = None if sizes.is_meta else sizes.tolist()
+    if not isinstance(sizes, Sequence) or {*map(type, sizes)} - {int} or len(sizes) != (groups or len(sizes)):
+        raise ValueError(f"{name} must be {groups or 'some'} integers, one for each group; got {sizes!r:.100}")
+    ends = [*(accumulate(sizes) if offsets is None else sizes)]
+    if (bounds := [0, *ends, rows]) != sorted(bounds):
+        i = next(i for i, end in enumerate(ends) if not bounds[i] <= end <= rows)
+        raise ValueError(
+            f"{name} must give groups that end in order within the {rows} rows; got {name}[{i}] = {sizes[i]}"
+        )
+    return ends

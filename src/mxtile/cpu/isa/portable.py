@@ -46,7 +46,7 @@ class Portable:
         return self.in_turn(total + (products[0::2] + products[1::2]))
 
     def dots(self, core: Core, totals: Sequence[Value], weights: Sequence[Value], inputs: Value) -> list[Value]:
-        """One row's inputs times each register of columns."""
+        """One row's inputs times each register of columns. Cores that take several instructions override this."""
         return [self.dot(core, total, word, inputs) for total, word in zip(totals, weights)]
 
     def in_turn(self, total: Value) -> Value:
