@@ -40,16 +40,16 @@ def int8(shapes: Shapes) -> Iterator[Case]:
 def linear(shapes: Shapes) -> Iterator[Case]:
     for n, k in shapes:
         values = torch.randn(n, k).bfloat16()
-        plain = copies(values.to(peer_type("bf16")))
+        plain = {m: copies(values.to(peer_type("bf16", m))) for m in (1, 256)}
         for format in _WEIGHTS:
             w = mxtile.quantize(values, format)
             packed = copies(w)
             for inputs in ("auto", None) if format in ("mxfp4", "int4", "int8") else ("auto",):
                 dots = arithmetic(format) if inputs else "bf16"
-                for m in (1, 256):
+                for m, peer in plain.items():
                     x = torch.randn(m, k).bfloat16()
                     ours = cycling(partial(mxtile.linear, x, input_format=inputs), packed)
-                    contenders = {"mxtile": ours, "PyTorch": cycling(partial(F.linear, x.to(plain[0].dtype)), plain)}
+                    contenders = {"mxtile": ours, "PyTorch": cycling(partial(F.linear, x.to(peer[0].dtype)), peer)}
                     yield Case(f"{format}, inputs {inputs} {m}×{n}×{k}", contenders, 2 * m * n * k, dots, w.nbytes)
 
 

@@ -23,7 +23,7 @@ T = TypeVar("T")
 Engines = Callable[[str], moe.Peers]
 OPERATORS = ("moe", "linear", "matmul", "grouped_matmul", "conversions", "load", "first_call")
 TOKENS = (1, 2, 3, 5, 16, 33, 100, 512, 2048, 4096)
-_MOST_OPERATIONS, _MOST_WEIGHTS = 1.2e11, 7e8  # in a row, so that each takes seconds and its bf16 peer fits in memory
+_MOST_OPERATIONS, _MOST_WEIGHTS = 1.2e11, 7e8  # in a row, so that each takes seconds and its peer fits in memory
 
 
 class _Deck(Generic[T]):
@@ -90,9 +90,10 @@ class Sweep:
         n, k = self.rng.choice([(2 * sizes.inter, sizes.hidden), (sizes.hidden, sizes.inter)])
         values = torch.randn(n, k).bfloat16()
         w = mxtile.quantize(values, format)
-        packed, plain = copies(w), copies(values.to(peer_type(format)))
+        packed = copies(w)
         for interface, wrap in interfaces.items():
             x = torch.randn(rows := self._rows(2 * n * k), k).bfloat16()
+            plain = copies(values.to(peer_type(format, rows)))
             ours = cycling(partial(_apply, _inputs(x, w) if operator == "matmul" else x), [*map(wrap, packed)])
             contenders = {"mxtile": ours, "PyTorch": cycling(partial(F.linear, x.to(plain[0].dtype)), plain)}
             name = f"{operator} {interface}, {format} {rows}×{n}×{k}"
@@ -119,12 +120,13 @@ class Sweep:
 
     def _grouped_matmul(self, format: str, sizes: Sizes) -> Iterator[Case]:
         layer = Layer(",".join(map(str, sizes)), format)
-        w, plain = layer.gate_up, layer.gate_up.dequantize(peer_type(format)).repeat(sizes.experts, 1, 1)
+        w = layer.gate_up
         packed = [stacked(w, sizes.experts).pack() for _ in range(2 * layer.copies)]
         for interface, f in (("function", mxtile.grouped_matmul), ("torch.compile", _compiled(mxtile.grouped_matmul))):
             tokens, skewed = self._rows(2 * sizes.top_k * w.numel()), self.skews.draw()
             counts = layer.batches(tokens, skewed)[0][1].flatten().bincount(minlength=sizes.experts)
             x = torch.randn(tokens * sizes.top_k, sizes.hidden).bfloat16()
+            plain = w.dequantize(peer_type(format, len(x) / sizes.experts)).repeat(sizes.experts, 1, 1)
             ours = partial(f, _inputs(x, w), counts=counts, activation=mxtile.SwiGLU(), out_dtype=torch.bfloat16)
             peer = partial(_grouped_in_pytorch, x.to(plain.dtype).split(counts.tolist()))
             name = f"grouped_matmul {interface}, {format} {sizes.experts} groups, {len(x)}×{len(w)}×{sizes.hidden}"

@@ -1,7 +1,7 @@
 """One MoE layer's weights and inputs: the same work for every contender."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -53,9 +53,10 @@ def arithmetic(format: str | mxtile.Format) -> str:
     return "float32" if element.name in ("fp16", "fp32") else "bf16"
 
 
-def peer_type(format: str) -> torch.dtype:
-    """What PyTorch is fastest in: bfloat16, where the weights fit it and the processor multiplies it."""
-    return torch.float32 if "float32" in (arithmetic(format), cores()["bf16"].name) else torch.bfloat16
+def peer_type(format: str, rows: float) -> torch.dtype:
+    """What PyTorch is fastest in, with this many rows for each matrix. Without bfloat16 dots, only a few gain by it."""
+    is_narrow = arithmetic(format) != "float32" and (rows <= 4 or cores()["bf16"] != cores()["float32"])
+    return torch.bfloat16 if is_narrow else torch.float32
 
 
 def stacked(q: QuantizedTensor, count: int) -> QuantizedTensor:
@@ -122,10 +123,13 @@ def as_function(experts: mxtile.nn.Experts) -> Run:
 
 def pytorch(layer: Layer) -> Run:
     """What transformers does on a CPU: the weights dequantized, one expert at a time."""
-    dtype = peer_type(layer.format)
-    gate_up, down = (q.dequantize(dtype).repeat(layer.experts, 1, 1) for q in (layer.gate_up, layer.down))
+
+    @cache
+    def widened(dtype: torch.dtype) -> list[torch.Tensor]:
+        return [q.dequantize(dtype).repeat(layer.experts, 1, 1) for q in (layer.gate_up, layer.down)]
 
     def run(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        gate_up, down = widened(dtype := peer_type(layer.format, ids.numel() / layer.experts))
         x, out = x.to(dtype), torch.zeros(x.shape)
         for expert in ids.unique().tolist():
             tokens, slots = torch.where(ids == expert)
