@@ -165,3 +165,11 @@ X, W = torch.ones(5, 8), torch.ones(2, 6, 8)
 def test_bad_arguments(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+def test_dequant_swiglu_takes_scales_as_the_weights_hold_them():
+    acc, scales = torch.randint(-999, 999, (6, 40), dtype=torch.int32), torch.rand(2, 40, 1) / 100
+    gate, up = (acc * scales.double().mT.expand(2, 3, 40).flatten(0, 1)).chunk(2, -1)
+    want = (torch.nn.functional.silu(gate) * up).float()
+    torch.testing.assert_close(mxtile.dequant_swiglu(acc, None, scales, counts=[3, 3]), want)
+    torch.testing.assert_close(mxtile.dequant_swiglu(acc[:3], None, scales[0]), want[:3])

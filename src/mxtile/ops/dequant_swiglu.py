@@ -96,6 +96,8 @@ def _joined(runs: Sequence[QuantizedTensor], shape: tuple[int, ...]) -> Quantize
 
 
 def _by_group(name: str, tensor: torch.Tensor, groups: int, n: int) -> torch.Tensor:
+    if tensor.shape in ((n, 1), (groups, n, 1)):  # as weights hold their scales
+        tensor = tensor.squeeze(-1)
     if tensor.numel() != 1 and tensor.shape not in ((n,), (1, n), (groups, n)):
         raise ValueError(f"{name} must have shape {[n]} or {[groups, n]}, got {list(tensor.shape)}")
     return (tensor.reshape(()) if tensor.numel() == 1 else tensor).expand(groups, n)
