@@ -21,6 +21,7 @@ from mxtile.problems import bad_id
 from mxtile.tensor.dtypes import FLOATS, check_tensor
 
 _DTYPES = list(FLOATS)
+_Batch = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # tokens, ids and weights
 
 
 class ExpertParallel(torch.nn.Module):
@@ -112,23 +113,27 @@ class ExpertParallel(torch.nn.Module):
         return Offer(header, steps.tokens.encode(x), ids, placement.manifest(ids) if need > channel.room else None)
 
     def _open(
-        self, channel: Channel, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, start: int, senders: int
-    ) -> tuple[Steps, Offer, Opening]:
-        """A round for the tokens from `start` on. A rank's problem is announced in it, so that all stay in step."""
-        device = self.local_experts.down.device
+        self, channel: Channel, batch: _Batch, checked: np.ndarray | None, start: int, senders: int
+    ) -> tuple[Steps, np.ndarray | None, Offer, Opening]:
+        """A round for the tokens from `start` on. A rank's problem is announced in it, so that all stay in step.
+
+        The first round checks the batch's ids, and gives them back for the later ones.
+        """
+        x, device = batch[0], self.local_experts.down.device
         while True:
             steps = offer = problem = None
             try:
                 if steps := self._prepared(channel, x, device):
-                    checked = self._checked_ids(steps, x, ids, weights)
+                    checked = self._checked_ids(steps, *batch) if checked is None else checked
                     offer = self._offer(channel, steps, x[start:], checked[start:], senders)
             except Exception as error:
                 problem = error
             with channel.in_step():
                 opening = open_round(channel, offer, device, patient=not self._steps)
             if steps and offer and opening.agreed:
-                return steps, offer, opening
+                return steps, checked, offer, opening
             self._agree(channel, None if problem else x.dtype, problem)
+            checked = None  # the number of experts may have changed
 
     def _finish(
         self, channel: Channel, steps: Steps, offer: Offer, opening: Opening, weights: torch.Tensor
@@ -144,10 +149,10 @@ class ExpertParallel(torch.nn.Module):
     def _run(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """Rounds go on until no rank has tokens left."""
         channel = channel_of(self.group)
-        start, senders, out = 0, channel.ranks, x
+        start, senders, checked, out = 0, channel.ranks, None, x
         self._computed.clear()
         while senders:
-            steps, offer, opening = self._open(channel, x, ids, weights, start, senders)
+            steps, checked, offer, opening = self._open(channel, (x, ids, weights), checked, start, senders)
             stop = start + offer.header.tokens
             with channel.in_step():
                 output = self._finish(channel, steps, offer, opening, weights[start:stop])
