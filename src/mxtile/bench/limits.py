@@ -6,12 +6,12 @@ from functools import cache, partial
 
 import torch
 
-from mxtile.cpu import isa, machine, operands, team
+from mxtile.cpu import isa, machine, operands
 from mxtile.cpu.isa.cores import FLOAT_FMA, Core
-from mxtile.cpu.jit.compiler import driver, kernel
-from mxtile.cpu.jobs import HEADER, RowsJob
+from mxtile.cpu.jit.compiler import kernel
 from mxtile.cpu.kernels import probes
-from mxtile.cpu.memory import allocate, scratch
+from mxtile.cpu.memory import allocate
+from mxtile.cpu.passes import Pass
 
 _ROW = 1 << 16
 _READ_PATTERNS = ((1, 0), (1, 4096), (4, 2048), (8, 1024))  # streams, and bytes prefetched ahead
@@ -28,10 +28,9 @@ def _buffer() -> torch.Tensor:
 
 
 def _seconds(code: int, rows: int) -> float:
-    source, space, work = operands.plain_rows(_buffer(), []), scratch.reserve(HEADER), driver("rows", isa.current())
-    space.post(RowsJob(code, rows, _ROW, _ROW, source, source))
+    source, run = operands.plain_rows(_buffer(), []), Pass(isa.current(), code, (rows, _ROW))
     start = time.perf_counter()
-    team.run(work, space.address, torch.get_num_threads())
+    run(source, source)
     return time.perf_counter() - start
 
 

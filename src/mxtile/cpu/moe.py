@@ -8,11 +8,12 @@ from mxtile.cpu import isa as isas
 from mxtile.cpu import operands, product, team
 from mxtile.cpu.conversion import usable
 from mxtile.cpu.jit.compiler import driver, kernel
-from mxtile.cpu.jobs import HEADER, RESULT, SPARE, Conversion, Layer, MoeJob, RowsJob, moe_scratch, spare_bytes
+from mxtile.cpu.jobs import RESULT, SPARE, Conversion, Layer, MoeJob, moe_scratch, spare_bytes
 from mxtile.cpu.kernels import combine as kernels
 from mxtile.cpu.kernels.pairing import Pairing, pair
 from mxtile.cpu.memory import SCRATCH_BUDGET, Record, header, scratch
 from mxtile.cpu.operands import Owners
+from mxtile.cpu.passes import Pass
 from mxtile.cpu.product import NO_CONVERSION
 from mxtile.cpu.records import TILE
 from mxtile.epilogue import Activation
@@ -122,11 +123,10 @@ class FusedExperts:
 
 def combine(routes: torch.Tensor, positions: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     isa, (tokens, top_k), hidden = isas.current(), positions.shape, routes.shape[1]
-    out, space = routes.new_empty(tokens, hidden), scratch.reserve(HEADER)
+    out = routes.new_empty(tokens, hidden)
     owners: Owners = []
     source, target = (operands.plain_rows(t, owners) for t in (routes, out))
     source = source._replace(zeros=positions.data_ptr(), scales=weights.data_ptr(), blocks=top_k)
     code = kernel(kernels.combine_rows, isa, FLOATS[routes.dtype], FLOATS[weights.dtype])
-    space.post(RowsJob(code, tokens, hidden, hidden, source, target))
-    team.run(driver("rows", isa), space.address, min(torch.get_num_threads(), tokens))
+    Pass(isa, code, out.shape)(source, target)
     return out

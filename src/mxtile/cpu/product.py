@@ -72,10 +72,6 @@ def _scratch_strip(encoding: Encoding, k_block: int) -> tuple[int, int, int]:
     return first + 2 * LINE, first + second + 4 * LINE, first + second + third + 4 * LINE
 
 
-def _halves(activation: Activation | None) -> int:
-    return activation.halves if activation else 1
-
-
 @lru_cache(4096)
 def device(
     isa: Isa, pairing: Pairing, k: int, activation: Activation | None, output: Conversion, packed: bool
@@ -112,22 +108,6 @@ def _column_factors(w: QuantizedTensor, pairing: Pairing) -> torch.Tensor | None
     return None if factors is None else factors.expand(w.shape[:-1])
 
 
-def layout(isa: Isa, w: QuantizedTensor, encoding: Encoding, halves: int, blocks: Blocking) -> Product:
-    """The part of a product that says how weights of this kind and shape lie in memory."""
-    (height, k), packer = w.shape[-2:], 0
-    if isinstance(w, PackedTensor):
-        zeros_at, codes_at, strip_bytes = accumulate(w.encoding.planes(k))
-    else:
-        packer = kernel(pack, isa, encoding, w.stored.encoding if w.transposed else None)
-        zeros_at, codes_at, strip_bytes = _scratch_strip(encoding, max(blocks.k_block, blocks.long_block))
-    return Product(
-        0, 0, packer, 0, k, height, halves, 1, 0, 0,
-        0, 0, halves * ceil_div(height // halves, STRIP), strip_bytes, zeros_at, codes_at,
-        encoding.element.bits, encoding.scale.bits if encoding.scale else 0, encoding.block,
-        int(w.transposed), blocks, NO_ROWS, NO_CONVERSION,
-    )  # fmt: skip
-
-
 def bound(product: Product, w: QuantizedTensor, pairing: Pairing) -> Record:
     """A product in memory, with the addresses of these weights. It keeps them alive."""
     owners: Owners = []
@@ -156,11 +136,17 @@ def build(
     )
     width = PANEL if w.shape[-2] > PANEL // 2 else round_up(w.shape[-2], STRIP)
     general = kernel(multiply, isa, pairing, False, width)
-    return layout(isa, w, pairing.b, _halves(activation), blocks)._replace(
-        multiply=general,
-        multiply_folded=kernel(multiply, isa, pairing, True, width) if pairing.folds else general,
-        finish=kernel(finish, isa, epilogue),
-        adjacent=2 if activation and activation.pairs_adjacent else 1,
-        out_size=out.size(1),
-        output=output,
-    )
+    (height, k), encoding, halves, packer = w.shape[-2:], pairing.b, activation.halves if activation else 1, 0
+    if isinstance(w, PackedTensor):
+        zeros_at, codes_at, strip_bytes = accumulate(w.encoding.planes(k))
+    else:
+        packer = kernel(pack, isa, encoding, w.stored.encoding if w.transposed else None)
+        zeros_at, codes_at, strip_bytes = _scratch_strip(encoding, max(blocks.k_block, blocks.long_block))
+    return Product(
+        general, kernel(multiply, isa, pairing, True, width) if pairing.folds else general,
+        packer, kernel(finish, isa, epilogue),
+        k, height, halves, 2 if activation and activation.pairs_adjacent else 1, 0, out.size(1),
+        0, 0, halves * ceil_div(height // halves, STRIP), strip_bytes, zeros_at, codes_at,
+        encoding.element.bits, encoding.scale.bits if encoding.scale else 0, encoding.block,
+        int(w.transposed), blocks, NO_ROWS, output,
+    )  # fmt: skip

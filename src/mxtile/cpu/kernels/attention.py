@@ -10,7 +10,7 @@ from mxtile.cpu.isa.cores import FLOAT_FMA
 from mxtile.cpu.jit.flow import Pointer, Variable, at, loop, stack
 from mxtile.cpu.jit.vector import F32, I32, I64, U32, Value, fma, iota, maximum, minimum, where
 from mxtile.cpu.kernels import functions
-from mxtile.cpu.kernels.rows import LANES, load_floats
+from mxtile.cpu.kernels.rows import LANES, load_floats, prefetch
 from mxtile.cpu.kernels.tokenwise import across, store_floats
 from mxtile.formats.elements import BF16
 
@@ -47,8 +47,7 @@ def attend_one(isa: Isa, heads: Heads, item: Value, job: Attention[Value]) -> No
         return at(job.scores) + ((item * heads.group + member) * job.room + key) * 4
 
     for key in loop(0, length, KEY_ALIGN):
-        for line in range(0, KEY_ALIGN * head_bytes, 64):
-            (values + key * head_bytes + line).prefetch()
+        prefetch(values + key * head_bytes, KEY_ALIGN * head_bytes)
         for member in loop(0, heads.group):
             query, products = _head(isa, heads, queries + member * head_bytes), []
             for i in range(KEY_ALIGN):

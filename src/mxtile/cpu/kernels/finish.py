@@ -77,8 +77,8 @@ class _Row:
             prefetch(source + self.tile.stride, epilogue.totals.size(self.lanes))
         x = load_floats(isa, epilogue.totals, source, count, self.lanes)
         if epilogue.bias == INT32:
-            wide = load(isa, source, I32, self.lanes, count) if epilogue.totals == INT32 else x
-            x = (wide.to(F64) + load(isa, bias, I32, self.lanes, count).to(F64)).to(F32)
+            exact = load(isa, source, I32, self.lanes, count) if epilogue.totals == INT32 else x
+            x = (exact.to(F64) + load(isa, bias, I32, self.lanes, count).to(F64)).to(F32)
         factor = self.factor
         if epilogue.column_factors:
             factor *= load(isa, at(self.tile.column_factors) + column * 4, F32, self.lanes, count)

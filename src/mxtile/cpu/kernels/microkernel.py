@@ -9,6 +9,7 @@ from mxtile.cpu.isa import Isa
 from mxtile.cpu.jit.flow import Pointer, Variable, at, forget_memory, index, loop
 from mxtile.cpu.jit.vector import F32, I16, I32, U16, Value, fma, minimum, where
 from mxtile.cpu.kernels.pairing import ROW_HEADER, Pairing
+from mxtile.cpu.kernels.rows import prefetch as prefetch_bytes
 from mxtile.cpu.kernels.weights import Step, Weights
 from mxtile.cpu.records import TOTALS_STRIDE, Ahead
 from mxtile.formats.strips import LINE
@@ -83,8 +84,7 @@ class Microkernel:
 
         def add_step(totals: Sequence[Variable | _InMemory], column: Value, number: Value) -> None:
             for row in later:
-                for line in range(0, self.step * self.pairing.value_bytes, LINE):
-                    (row + self._position(number) + line).prefetch()
+                prefetch_bytes(row + self._position(number), self.step * self.pairing.value_bytes)
             steps = [weights.step(number, column + c) for c in offsets]
             length = minimum(stop - number * self.step, self.step) if self.step > weights.unroll else index(self.step)
             sums = self._sums(inputs, steps, number, length, weights.unroll, prefetch)

@@ -7,7 +7,6 @@ from mxtile.cpu.kernels.pairing import ROW_HEADER, Pairing
 from mxtile.cpu.kernels.rows import LANES, Row, less
 from mxtile.cpu.records import GROUP, Rows
 from mxtile.formats.elements import BF16, Integer
-from mxtile.formats.strips import LINE
 
 
 def stage(isa: Isa, pairing: Pairing, rows: Value, columns: Value, source: Rows[Value], target: Rows[Value]) -> None:
@@ -24,8 +23,7 @@ def _stage_row(pairing: Pairing, row: Row, columns: Value, header: Pointer, grou
 
     def group(k: Value, count: Value | None) -> None:
         out = groups + k // GROUP * pairing.group_bytes
-        for line in range(0, pairing.a.element.size(GROUP), LINE):  # the next block of this row, or the next row
-            (row.address(k + columns) + line).prefetch()
+        row.prefetch(k + columns, GROUP, 0)  # the next block of this row, or the next row
         if pairing.core.integer:
             _integers(pairing, row, k, count, out)
         elif pairing.dots:
