@@ -1,38 +1,62 @@
 """The `mxtile` command."""
 
+import os
 import sys
+import warnings
+from typing import Any, NoReturn
 
 import typer
 
-from mxtile.cli.bench import bench
-from mxtile.cli.compare import compare
-from mxtile.cli.demo import demo
-from mxtile.cli.info import info
-from mxtile.cli.plan import plan
-from mxtile.cli.quantize import quantize
-from mxtile.cli.run import run
+from mxtile.cli import console, failures
 
-app = typer.Typer(
-    help="Quantized matrix products and fused MoE layers for PyTorch.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-for _command in (demo, run, quantize, compare, plan, bench, info):
-    app.command()(_command)
+_INTERRUPTED = 130
 
 
-def main() -> None:
-    """Whatever is wrong with the input is reported in one line."""
+def _run(arguments: list[str]) -> None:
+    """Parse the arguments and run their command.
+
+    Calling the app itself would turn a broken pipe or an early end of file into an exit without a cause.
+    """
+    from mxtile.cli.app import app  # It loads the compiler, which can fail for want of memory.
+
+    command = typer.main.get_command(app)
+    with command.make_context("mxtile", arguments) as context:
+        command.invoke(context)
+    sys.stdout.flush()
+
+
+def _show_warning(message: Warning | str, *origin: Any) -> None:
+    console.report(f"warning: {message}")
+
+
+def _abandon_unwritable_output() -> None:
+    """Keep Python from reporting a closed pipe or a full disk a second time, when it flushes at exit."""
     try:
-        sys.exit(app(standalone_mode=False))
-    except typer.Abort:
-        sys.exit(130)
-    except Exception as error:
-        usage = hasattr(error, "format_message")
-        if not usage and not isinstance(error, ValueError | OSError | ImportError | MemoryError):
-            raise
-        message = " ".join((error.format_message() if usage else str(error)).split())  # type: ignore[attr-defined]
-        if message:
-            print(f"mxtile: {message}", file=sys.stderr)
-        sys.exit(2 if usage else 1)
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def main() -> NoReturn:
+    """Run the command line, and report any failure in one line."""
+    if sys.stdout is None:
+        console.report("standard output is closed")
+        sys.exit(1)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning  # type: ignore[assignment]
+            _run(sys.argv[1:])
+    except typer.Exit as stop:
+        sys.exit(stop.exit_code)
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
+    except SystemExit:
+        raise
+    except BaseException as error:  # A panic in a library that is written in Rust is no `Exception`.
+        if os.environ.get("MXTILE_TRACEBACK") == "1":
+            console.report_traceback(error)
+        if cause := failures.describe(error):  # A bare `mxtile` has shown the help instead.
+            console.report(cause)
+        _abandon_unwritable_output()
+        sys.exit(2 if failures.is_usage_error(error) else 1)
+    sys.exit(0)

@@ -39,11 +39,13 @@ def demo(layer: Annotated[str, typer.Option(help=f"{LAYER_CHOICES}.")] = "gpt-os
     with err.status("Building and checking the layer (the first run also compiles its kernels)"):
         error, packed = _check(sizes)
     wide = 6 * sizes.experts * sizes.hidden * sizes.inter
-    out.print(f"\n{layer}: {sizes.experts} experts of {sizes.hidden} × {sizes.inter}, {sizes.top_k} for each token")
+    out.line()
+    out.print(f"{layer}: {sizes.experts} experts of {sizes.hidden} × {sizes.inter}, {sizes.top_k} for each token")
     out.print(f"Weights take {size(packed)} packed, against {size(wide)} in bf16.")
     if not error < _TOLERANCE:
         raise ValueError(f"the layer differs from the reference by {error:.2g}; please report this with `mxtile info`")
-    out.print(f"It matches the reference: the worst row differs by {error:.1e}.\n")
+    out.print(f"It matches the reference: the worst row differs by {error:.1e}.")
+    out.line()
     with err.status("Timing"):
         results = [result for case in moe.cases(layer, "mxfp4", (1, 16, 512), {}) for result in race(case, 2)]
     out.print(timings(results))

@@ -38,9 +38,9 @@ def placement(device: str, experts_device: str | None) -> dict[str, Any]:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """The progress of transformers goes to Rich, and its warnings nowhere."""
+    """Send the progress of transformers to Rich, and its warnings and logs, which quote files raw, nowhere."""
     require_transformers()
-    logging.disable(logging.WARNING)
+    logging.disable()
     try:
         with warnings.catch_warnings(action="ignore"):
             from transformers.utils.logging import set_tqdm_hook

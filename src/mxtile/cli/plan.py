@@ -39,7 +39,8 @@ def plan(
         check_target(plot)
     device, workers = device_for(get_format(format, argument="--format"), k), workers or torch.get_num_threads()
     plans = {name: schedule.plan(m, n, k, workers, name, batch, device) for name in ("auto", *NAMED)}
-    out.print(f"{m}×{n}×{k} on {workers} workers. auto chooses {_summary(plans['auto'])}.\n")
+    out.print(f"{m}×{n}×{k} on {workers} workers. auto chooses {_summary(plans['auto'])}.")
+    out.line()
     table = Table("schedule", box=None, pad_edge=False)
     for name in ("items", "utilisation", "bytes moved", "workspace", "predicted time"):
         table.add_column(name, justify="right")
@@ -54,4 +55,5 @@ def plan(
     out.print(table)
     if plot:
         draw({name: plans[name] for name in ("data_parallel", "auto")}, plot)
-        out.print(f"\nDrawn in {plot}")
+        out.line()
+        out.print(f"Drawn in {plot}")

@@ -1,6 +1,5 @@
 import math
 import os
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ import typer
 
 import mxtile
 from mxtile.cli import options
-from mxtile.cli.console import err
+from mxtile.cli.console import err, stream
 from mxtile.models import serve
 
 
@@ -25,8 +24,7 @@ def _streamer(tokenizer: Any, times: list[float]) -> Any:
             super().put(value)
 
         def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-            sys.stdout.write(text + "\n" * stream_end)
-            sys.stdout.flush()
+            stream(text + "\n" * stream_end)
 
     return Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
