@@ -6,6 +6,7 @@ from itertools import product
 import torch
 
 from mxtile.epilogue import Activation, GeGLU, ReLU2, SwiGLU
+from mxtile.models import hf_internals
 from mxtile.reference.products import activate
 
 _SIZES = (0.0, 0.01, 0.3, 0.9, 1.7, 2.6, 4.1, 6.5, 11.0, 40.0, 300.0, 9000.0)
@@ -34,7 +35,7 @@ def identify(module: torch.nn.Module, name: str) -> Activation:
     pairs = torch.cartesian_prod(sizes, sizes)
     probe = torch.cat([pairs, pairs.flip(0) * 0.7], 1)
     with torch.device("cpu"):
-        expected = (module._apply_gate if module.has_gate else module.act_fn)(probe.clone())  # type: ignore[operator]
+        expected = hf_internals.activate(module, probe.clone())
         for candidate in _candidates(module):
             if torch.allclose(
                 activate(probe, candidate), expected, rtol=2e-5, atol=1e-6 * probe.abs().amax().item() ** 0.5

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from mxtile.epilogue import Activation
+from mxtile.models import hf_internals
 from mxtile.models.activations import identify
 
 
@@ -56,7 +57,7 @@ def _experts(name: str, module: Any) -> Layer:
 
 def expert_layers(model: torch.nn.Module) -> list[Layer]:
     """The modules on transformers' experts interface."""
-    return [_experts(name, module) for name, module in model.named_modules() if hasattr(module, "is_concatenated")]
+    return [_experts(name, module) for name, module in model.named_modules() if hf_internals.is_experts(module)]
 
 
 @cache
@@ -81,7 +82,7 @@ def dense_layers(model: torch.nn.Module) -> Iterator[Layer]:
 def quantizable(model: Any, dense: list[Layer], experts: list[Layer]) -> list[Layer]:
     """The dense layers without routers and gates, or those that the family keeps in float32."""
     counts = {layer.name.rpartition(".")[0] + ".": layer.experts for layer in experts}
-    precise = [*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())]
+    precise = hf_internals.float32_modules(model)
 
     def is_sensitive(layer: Layer) -> bool:
         outputs = layer.shapes["weight"][0]

@@ -10,6 +10,7 @@ from mxtile.cpu import isa
 from mxtile.cpu.kernels.pairing import pair
 from mxtile.cpu.operands import row_encoding
 from mxtile.formats.strips import STRIP, Encoding, ceil_div
+from mxtile.models import hf_internals
 from mxtile.models.layers import Layer
 from mxtile.models.reading.opening import Opened, open_checkpoint
 from mxtile.models.recipe import Recipe
@@ -65,7 +66,7 @@ def summarize(name: str, recipe: Recipe, options: Mapping[str, Any]) -> Summary:
             rows.append(_packed(opened, recipe, layer, part))
         elif layer:
             rows.append(Row(key, tuple(tensor.shape), "fp32", 4 * tensor.numel(), ""))
-        elif key not in model.all_tied_weights_keys:
+        elif key not in hf_internals.tied_weights(model):
             format = FLOAT_FORMATS.get(tensor.dtype) or str(tensor.dtype).removeprefix("torch.")
             rows.append(Row(key, tuple(tensor.shape), str(format), tensor.nbytes, "PyTorch"))
     disk = sum(entry.nbytes for entry in contents.checkpoint.entries.values())

@@ -2,51 +2,39 @@
 
 import re
 from collections.abc import Iterable
-from copy import copy
 from functools import cached_property
 from typing import Any
 
 import torch
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    Concatenate,
-    MergeModulelist,
-    Transpose,
-    WeightConverter,
-    WeightRenaming,
-    apply_converters,
-    apply_renamings,
-    revert_weight_conversion,
-)
+
+from mxtile.models import hf_internals
+from mxtile.models.hf_internals import Conversion
 
 # What checkpoints that store each expert apart call its gate, up and down projections.
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 
 
 def pattern(name: str) -> str:
-    """A regular expression for this name in any layer and expert."""
+    """Return a regular expression for this name in any layer and expert."""
     return re.sub(r"(?<=\.)\d+(?=\\\.|$)", r"\\d+", re.escape(name))
 
 
 class Names:
+    """The conversions between a model's weights and the tensors of its checkpoints."""
+
     def __init__(self, model: Any, key_mapping: dict[str, str] | None = None) -> None:
-        self._transforms = get_model_conversion_mapping(model, key_mapping)
-        self._renamings = [each for each in self._transforms if isinstance(each, WeightRenaming)]
-        self._converters = [each for each in self._transforms if isinstance(each, WeightConverter)]
-        self._reshaping = [
-            each
-            for each in self._converters
-            if not isinstance(each.operations[0], MergeModulelist)
-            or not all(isinstance(operation, Concatenate) for operation in each.operations[1:])
-        ]
+        self._conversions = hf_internals.family_conversions(model, key_mapping)
+        self._renamings = [each for each in self._conversions if hf_internals.only_renames(each)]
+        self._converters = [each for each in self._conversions if not hf_internals.only_renames(each)]
+        self._reshaping = [each for each in self._converters if not hf_internals.only_stacks(each)]
         self._prefix = model.base_model_prefix
-        numbered = any(".w1." in source for each in self._converters for source in each.source_patterns)
+        numbered = any(".w1." in source for each in self._converters for source in hf_internals.source_patterns(each))
         self.projections = PROJECTIONS[numbered]
 
     def in_model(self, key: str) -> list[str]:
-        """What a checkpoint's tensor may be called in the model, before experts are stacked."""
-        renamed = apply_renamings(key, self._renamings)
-        apply_converters(renamed, self._converters)  # they remember that they apply
+        """Return what a checkpoint's tensor may be called in the model, before experts are stacked."""
+        renamed = hf_internals.rename(key, self._renamings)
+        hf_internals.convert_name(renamed, self._converters)  # they remember that they apply
         names = renamed, key
         prefixed = (
             each for name in names for each in (f"{self._prefix}.{name}", name.removeprefix(f"{self._prefix}."))
@@ -54,40 +42,38 @@ class Names:
         return [*names, *prefixed]
 
     def is_reshaped(self, name: str) -> bool:
-        """Whether transformers does more to this tensor than rename and stack it."""
-        return apply_converters(name, self._reshaping)[1] is not None
+        """Return whether transformers does more to this tensor than rename and stack it."""
+        return hf_internals.convert_name(name, self._reshaping) is not None
 
     def may_be_transposed(self, name: str) -> bool:
-        """Whether all that it does is to swap the last two axes of stacked matrices, if they do not fit the model."""
+        """Return whether all that it does is to swap the last two axes of stacked matrices that do not fit."""
         for converter in self._reshaping:
-            renamed, source = converter.rename_source_key(name)
-            if source is not None:
-                steps = [(type(operation), vars(operation)) for operation in converter.operations]
-                return renamed == name and steps == [(Transpose, vars(Transpose(1, 2, check_dims=True)))]
+            if (renamed := hf_internals.convert_name(name, [converter])) is not None:
+                return renamed == name and hf_internals.only_transposes_to_fit(converter)
         return False
 
     def comes_reshaped(self, parameter: str) -> bool:
-        """The same, for a parameter of the model."""
-        return apply_converters(parameter, self._reversed)[1] is not None
+        """Return whether transformers makes this parameter by more than renaming and stacking."""
+        return hf_internals.convert_name(parameter, self._reversed) is not None
 
     @cached_property
-    def _reversed(self) -> list[Any]:
-        return [each.reverse_transform() for each in self._reshaping]
+    def _reversed(self) -> list[Conversion]:
+        return [hf_internals.reverse(each) for each in self._reshaping]
 
-    def used(self) -> list[Any]:
-        """The conversions that applied to the keys seen so far."""
-        return [each for each in self._transforms if each.was_used()]
-
-
-def on_disk(model: Any, conversions: list[Any] | None, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """A model's float tensors as its checkpoint has them. Without `conversions`, the family's own are undone."""
-    twin = copy(model)
-    twin._weight_conversions = conversions
-    return revert_weight_conversion(twin, tensors)
+    def used(self) -> list[Conversion]:
+        """Return the conversions that applied to the keys seen so far."""
+        return [each for each in self._conversions if hf_internals.was_used(each)]
 
 
-def names_on_disk(model: Any, conversions: list[Any] | None, keys: Iterable[str]) -> dict[str, str]:
-    """For tensors that are only renamed."""
+def on_disk(
+    model: Any, conversions: list[Conversion] | None, tensors: dict[str, torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    """Return a model's float tensors as its checkpoint has them. Without `conversions`, the family's own are undone."""
+    return hf_internals.undo_conversions(model, conversions, tensors)
+
+
+def names_on_disk(model: Any, conversions: list[Conversion] | None, keys: Iterable[str]) -> dict[str, str]:
+    """Return the checkpoint's name for each of these tensors, which must be ones that are only renamed."""
     markers: dict[str, Any] = {key: key for key in keys}
-    renamings = [each for each in conversions if isinstance(each, WeightRenaming)] if conversions else conversions
+    renamings = [each for each in conversions if hf_internals.only_renames(each)] if conversions else conversions
     return {key: name for name, key in on_disk(model, renamings, markers).items()}  # type: ignore[misc]

@@ -9,6 +9,7 @@ import transformers
 from huggingface_hub.errors import StrictDataclassError
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
+from mxtile.models import hf_internals
 from mxtile.models.reading.files import HUB_OPTIONS, Checkpoint
 from mxtile.models.reading.weights import Contents
 from mxtile.models.recipe import Recipe
@@ -44,7 +45,7 @@ def read_config(checkpoint: Checkpoint, options: Mapping[str, Any]) -> tuple[Any
             config, rest = AutoConfig.from_pretrained(checkpoint.name, return_unused_kwargs=True, **hub, **rest)
         elif isinstance(family, str) and family in CONFIG_MAPPING:
             kind = CONFIG_MAPPING[family]
-            config, rest = kind.from_dict(kind._decode_special_floats(content), return_unused_kwargs=True, **rest)
+            config, rest = hf_internals.config_from_json(kind, content, **rest)
         else:
             remote = "; it brings code of its own, which runs only with trust_remote_code" * ("auto_map" in content)
             raise ValueError(f"transformers has no model_type {family!r}{remote}")
@@ -113,7 +114,7 @@ def _skeleton(factory: Any, config: Any, dtype: torch.dtype, trust_remote_code: 
         with torch.device("meta"):
             if factory is AutoModelForCausalLM:
                 return factory.from_config(deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code)
-            return factory._from_config(deepcopy(config), dtype=dtype)
+            return hf_internals.model_from_config(factory, deepcopy(config), dtype)
     except (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
         reason = f"{type(error).__name__}: {error}".splitlines()[0]
         raise ValueError(

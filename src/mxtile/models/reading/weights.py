@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from mxtile.formats import Format
-from mxtile.models import stacking
+from mxtile.models import hf_internals, stacking
 from mxtile.models.layers import Layer, dense_layers, expert_layers, quantizable
 from mxtile.models.reading.catalog import Catalog, Place, Stored
 from mxtile.models.reading.files import Checkpoint
@@ -32,12 +32,12 @@ class Contents:
         self._experts, self._pieces = experts, self.catalog.places
 
         wanted = {layer.name for layer in quantizable(model, dense, experts)} if recipe.dense else set()
-        tied = {*model.all_tied_weights_keys.values()}
+        tied = {*hf_internals.tied_weights(model).values()}
         found = [layer for layer in experts if any(f"{layer.name}.{name}" in self._pieces for name in layer.matrices)]
         self.shared: list[str] = []  # parameters that stay as they are, and that a layer is also quantized from
         for layer in dense:
             weight = f"{layer.name}.weight"
-            source = model.all_tied_weights_keys.get(weight)
+            source = hf_internals.tied_weights(model).get(weight)
             if layer.name in wanted and weight not in self._pieces and source in self._pieces:
                 self._pieces[weight] = self._pieces[source]
                 self.shared.append(source)
