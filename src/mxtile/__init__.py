@@ -1,6 +1,6 @@
 """Quantized matrix products and fused Mixture-of-Experts layers for PyTorch."""
 
-from mxtile import exchange, nn, parallel, schedule
+from mxtile import exchange, migrations, nn, parallel, pickling, schedule
 from mxtile.epilogue import GeGLU, ReLU2, SwiGLU
 from mxtile.formats import FORMATS, Format, get_format
 from mxtile.models import from_pretrained, quantize_model
@@ -12,6 +12,9 @@ from mxtile.ops.matmul import matmul
 from mxtile.ops.moe import moe
 from mxtile.ops.route import route
 from mxtile.tensor import QuantizedTensor
+
+pickling.register()
+migrations.install()
 
 __all__ = [
     "FORMATS",

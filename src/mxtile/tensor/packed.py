@@ -81,6 +81,3 @@ class PackedTensor(QuantizedTensor):
         assert codes is not None
         plain = QuantizedTensor(self._format, self._shape, codes, scales, zero_points, self._global_scale)
         return plain.mT if self._transposed else plain
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return QuantizedTensor.pack, (self.unpack(),)

@@ -111,7 +111,9 @@ def checked_global_scale(
         found = found[:-1]
     if found != leading and global_scale.numel() == 1:
         found = ()
-    if found not in ((), leading) and (found[:-1] != leading or not found[-1] or rows % found[-1]):
+    is_per_row = found == (*leading, rows)
+    divides_rows = bool(found) and found[:-1] == leading and found[-1] > 0 and rows % found[-1] == 0
+    if found not in ((), leading) and not is_per_row and not divides_rows:
         raise ValueError(
             f"global_scale must be a scalar, or have shape {list(leading)} or {[*leading, 'S']} with S dividing "
             f"the {rows} rows; got {list(global_scale.shape)}"

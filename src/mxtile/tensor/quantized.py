@@ -11,7 +11,7 @@ import torch
 from mxtile.formats import Block, Format, get_format
 from mxtile.formats.strips import Encoding
 from mxtile.tensor import parts
-from mxtile.tensor.dtypes import bits, dtype_of
+from mxtile.tensor.dtypes import dtype_of
 
 
 class QuantizedTensor:
@@ -215,13 +215,6 @@ class QuantizedTensor:
         from mxtile.ops.conversion import dequantize
 
         return dequantize(self, dtype)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Parts go as integers, since PyTorch cannot unpickle its 8-bit floats."""
-        return self.__dict__ | {"_tensors": [t if t is None else (bits(t), t.dtype) for t in self._tensors]}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__ = state | {"_tensors": tuple(t and t[0].view(t[1]) for t in state["_tensors"])}
 
     def __repr__(self) -> str:
         facts = f"shape={list(self.shape)}, block={self._format.block}, device={self.device}"
