@@ -63,6 +63,7 @@ def quantize_model(
 ) -> Any:
     """Quantize a transformers model in place, and return it. The arguments are those of `from_pretrained`."""
     require_transformers()
+    from mxtile.models import prediction  # noqa: F401  (importing it serves `generate(use_mtp=True)`)
     from mxtile.models.in_place import quantize_in_place
 
     return quantize_in_place(model, Recipe.checked(quantize, dense, rule, input_format, experts_device, shortcuts))

@@ -3,8 +3,9 @@
 A new release of transformers may rename any of these, and this is then the one file to change.
 """
 
-from collections.abc import Iterable
-from copy import copy
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from copy import copy, deepcopy
 from importlib import import_module
 from typing import Any
 
@@ -118,6 +119,34 @@ def only_transposes_to_fit(conversion: Conversion) -> bool:
     return [(type(operation), vars(operation)) for operation in conversion.operations] == [(type(swap), vars(swap))]
 
 
+def concatenation_index(key: str, converters: list[Conversion]) -> int | None:
+    """If a converter only puts the rows of two stacks together, and this tensor is one of them, return which."""
+    for converter in converters:
+        if (source := converter.rename_source_key(key)[1]) is not None:
+            steps = [(type(operation), getattr(operation, "dim", None)) for operation in converter.operations]
+            is_pair = steps == [(_loader().Concatenate, 1)] and len(converter.source_patterns) == 2
+            return converter.source_patterns.index(source) if is_pair else None
+    return None
+
+
+def converted_shapes(
+    model: Any, converters: list[Conversion], tensors: dict[str, torch.Tensor]
+) -> dict[str, torch.Size]:
+    """Run converters as the loader does on tensors that have been renamed, and return the shapes that result."""
+    parameters = model.state_dict()
+    by_source = {source: converter for converter in converters for source in converter.source_patterns}
+    jobs: dict[str, Conversion] = {}
+    for key in sorted(tensors, key=_loader().dot_natural_key):
+        target, source = _loader().rename_source_key(key, [], converters, model.base_model_prefix, parameters)
+        if target not in jobs:
+            jobs[target] = deepcopy(by_source[source])
+        jobs[target].add_tensor(target, key, source, tensors[key].clone)
+    results = (job.convert(target, model=model, config=model.config) for target, job in jobs.items())
+    return {
+        name: (value[0] if isinstance(value, list) else value).shape for each in results for name, value in each.items()
+    }
+
+
 def source_patterns(conversion: Conversion) -> list[str]:
     return conversion.source_patterns
 
@@ -140,3 +169,53 @@ def convert_name(key: str, converters: list[Conversion]) -> str | None:
     """Return the name that the first matching converter gives a tensor, or None if none matches."""
     name, matched = _loader().apply_converters(key, converters)
     return None if matched is None else name
+
+
+def _drafter_class() -> Any:
+    """Return the model that transformers makes of a checkpoint's multi-token prediction layers."""
+    return import_module("transformers.modeling_layers").MtpModel
+
+
+def intercept_drafter(read: Callable[[Any, torch.device], Any | None]) -> None:
+    """Have `generate(use_mtp=True)` ask `read` for a model's drafter first. There is no hook for this."""
+    drafter_class = _drafter_class()
+    original = drafter_class.from_pretrained.__func__
+
+    def from_pretrained(cls: Any, main_model: Any, device_map: Any = None, **kwargs: Any) -> Any:
+        drafter = read(main_model, torch.device((device_map or {}).get("", main_model.device)))
+        return original(cls, main_model, device_map, **kwargs) if drafter is None else drafter
+
+    drafter_class.from_pretrained = classmethod(from_pretrained)
+
+
+def empty_drafter(model: Any) -> tuple[Any, list[Conversion]]:
+    """Return a model's drafter on the meta device, without the modules that it borrows, and its conversions."""
+    drafter_class = _drafter_class()
+    with ExitStack() as stack:
+        for context in drafter_class.get_init_context(model.dtype, False, False, None):
+            stack.enter_context(context)
+        drafter = drafter_class(model, model.config.get_text_config().num_mtp_layers)
+    del drafter.embed_tokens, drafter.shared_head, drafter.rotary_emb
+    twin = copy(model)
+    set_loaded_conversions(twin, None)  # so that the family's own are taken
+    return drafter, drafter.get_weight_conversions(twin)
+
+
+def tie_drafter(drafter: Any, model: Any) -> None:
+    """Lend a drafter the model's embedding, head and rotary tables."""
+    drafter.tie_with_main_model(model)
+
+
+def shared_with_drafter(model: Any) -> list[str]:
+    """Return regular expressions for the model's own tensors that its drafter loads too."""
+    return list(getattr(model, "_keys_shared_with_mtp", ()))
+
+
+def load_tensors(
+    model: Any, tensors: dict[str, Any], conversions: list[Conversion], dtype: torch.dtype, device: torch.device
+) -> None:
+    """Put a checkpoint's tensors into a model on the meta device, without touching its other weights."""
+    settings = import_module("transformers.modeling_utils").LoadStateDictConfig(
+        weight_mapping=conversions, device_map={"": device}, dtype=dtype
+    )
+    _loader().convert_and_load_state_dict_in_model(model=model, state_dict=tensors, load_config=settings)

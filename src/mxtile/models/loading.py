@@ -1,26 +1,27 @@
-"""Loading a checkpoint: transformers reads what stays float, and mxtile the rest, a tensor at a time."""
+"""Loading a checkpoint: mxtile reads every tensor, packs its own layers, and hands transformers the other floats."""
 
-from functools import partial
 from typing import Any
 
 import torch
 from transformers.utils import logging
 
+from mxtile.models import prediction
 from mxtile.models.hf_quantizer import Settings, attach
 from mxtile.models.in_place import apply_recipe, replace
-from mxtile.models.layers import Layer
-from mxtile.models.packed_modules import build
-from mxtile.models.reading.opening import Opened, open_checkpoint, read_generation_config
+from mxtile.models.reading.building import read_module
+from mxtile.models.reading.configs import read_generation_config
+from mxtile.models.reading.files import HUB_OPTIONS
+from mxtile.models.reading.opening import Opened, open_checkpoint
 from mxtile.models.reading.weights import no_experts
 from mxtile.models.recipe import Recipe
 from mxtile.models.sharding import ShardedExperts, keep_in_step
-from mxtile.models.tensor_names import pattern
-from mxtile.ops.operands import Operand
 from mxtile.parallel import share
+
+_FILE_OPTIONS = *HUB_OPTIONS, "variant", "code_revision", "use_safetensors"  # These have done their work by now.
 
 
 def _device_near(model: torch.nn.Module, name: str) -> torch.device:
-    """Where the device map put the closest weights."""
+    """Return where the device map put the closest weights."""
     while True:
         name = name.rpartition(".")[0]
         for parameter in model.get_submodule(name).parameters():
@@ -30,28 +31,39 @@ def _device_near(model: torch.nn.Module, name: str) -> torch.device:
             return torch.device("cpu")
 
 
-def _check_report(name: str, report: dict[str, Any]) -> None:
-    if missing := sorted(report["missing_keys"]):
-        raise ValueError(f"{name} lacks {len(missing)} of the model's weights, first {missing[0]}")
-    if mismatched := sorted(report["mismatched_keys"]):
-        key, found, expected = mismatched[0]
-        raise ValueError(f"{key} must have shape {list(expected)}, got {list(found)}")
-
-
 def _shares(opened: Opened, group: Any) -> dict[str, range]:
-    """This rank's experts in each layer."""
+    """Return this rank's experts in each layer."""
     opened.contents.require_experts()
     if not (layers := [layer for layer in opened.contents.layers if layer.activation]):
         raise no_experts(opened.skeleton)
     return {layer.name: share(layer.experts, group) for layer in layers}
 
 
-def _withholding(opened: Opened) -> Settings:
-    """Tells transformers what mxtile reads, by the names of its modules in the checkpoint and in the model."""
+def _load_floats(opened: Opened) -> tuple[Any, dict[str, Any]]:
+    """Return the model with all but mxtile's layers, and transformers' report of loading it.
+
+    transformers gets tensors rather than files. It would leave the weights mapped from those, and it has rules of its
+    own for which files count.
+    """
     contents = opened.contents
-    keys = [*contents.catalog.keys(contents.parameters), *contents.catalog.unused]
-    names = *keys, *contents.parameters, *(opened.names.in_model(key)[0] for key in keys)
-    return Settings(contents.parameters, sorted({pattern(name.rpartition(".")[0]) for name in names}))
+    name = contents.checkpoint.name
+    options = {key: value for key, value in opened.options.items() if key not in _FILE_OPTIONS}
+    if options.get("generation_config") is None:
+        options["generation_config"] = read_generation_config(contents.checkpoint, opened.config)
+    is_whole = type(opened.skeleton.config) is type(opened.config)  # or it is a multimodal model's language model
+    model, report = type(opened.skeleton).from_pretrained(
+        None,
+        config=opened.config if is_whole else opened.config.get_text_config(),
+        state_dict=contents.left_to_transformers(options["dtype"]),
+        quantization_config=Settings(contents.taken),
+        output_loading_info=True,
+        **options,
+    )
+    if missing := sorted(report["missing_keys"]):  # The plan has ruled this out, unless it misjudged transformers.
+        raise ValueError(f"transformers found no tensor in {name} for {missing[0]}")
+    report["unexpected_keys"] = {*report["unexpected_keys"], *contents.skipped}
+    model.name_or_path = model.config.name_or_path = name
+    return model, report
 
 
 def load(name: str, recipe: Recipe, expert_parallel: Any, options: dict[str, Any]) -> Any:
@@ -60,34 +72,15 @@ def load(name: str, recipe: Recipe, expert_parallel: Any, options: dict[str, Any
     contents = opened.contents
     group = None if expert_parallel is True else expert_parallel
     shares = _shares(opened, group) if expert_parallel else {}
-    if opened.options.get("generation_config") is None:
-        opened.options["generation_config"] = read_generation_config(contents.checkpoint, opened.config)
-    model, report = opened.factory.from_pretrained(
-        name,
-        config=opened.config,
-        quantization_config=_withholding(opened),
-        output_loading_info=True,
-        **opened.options | {"ignore_mismatched_sizes": True},  # they are refused here, by name
-    )
-    _check_report(name, report)
 
-    for parameter in contents.expanded:
-        path, _, key = parameter.rpartition(".")
-        tensor = contents.read_expanded(parameter).to(_device_near(model, parameter))
-        setattr(model.get_submodule(path), key, torch.nn.Parameter(tensor))
-
-    def convert(layer: Layer, key: str, tensor: Operand) -> Operand:
-        stays_float = isinstance(tensor, torch.Tensor) and not recipe.format_for(layer, key)
-        return tensor.to(opened.options["dtype"]) if stays_float else recipe.apply(layer, key, tensor)
-
+    model, report = _load_floats(opened)
     for layer in logging.tqdm(contents.layers, desc="Packing layers"):
         mine = shares.get(layer.name)
-        tensors = {key: contents.read(layer, key, partial(convert, layer, key), mine) for key in layer.shapes}
-        module = build(layer, tensors, contents.formats(layer), recipe, _device_near(model, layer.name))
+        module = read_module(contents, layer, opened.options["dtype"], _device_near(model, layer.name), mine)
         replace(model, module if mine is None else ShardedExperts(module, group))
-        del tensors
     apply_recipe(model, recipe)
     if expert_parallel:
         keep_in_step(model)
     attach(model, opened.names.used(), contents.method)
+    prediction.remember_source(model, contents.checkpoint)
     return (model, report) if wants_report else model

@@ -26,6 +26,8 @@ class Row(NamedTuple):
     format: str
     nbytes: int  # in memory
     kernel: str
+    is_experts: bool = False
+    quantized_on_load: bool = False  # it is float in the checkpoint, and the recipe gives it its format
 
 
 class Summary(NamedTuple):
@@ -33,6 +35,8 @@ class Summary(NamedTuple):
     scheme: str | None
     disk_bytes: int
     rows: list[Row]
+    config: Any  # transformers'
+    vocabulary: int  # the rows of the input embedding
 
 
 def _kernel(w: QuantizedTensor, input_format: InputFormat, dtype: torch.dtype) -> str:
@@ -52,11 +56,22 @@ def _packed(opened: Opened, recipe: Recipe, layer: Layer, name: str) -> Row:
     size = prod(shape[:-2]) * ceil_div(shape[-2], STRIP) * sum(w.encoding.planes(shape[-1]))
     given, is_second = recipe.input_format if layer.activation else recipe.dense_input_format, name == "down_proj"
     kernel = _kernel(w, given[is_second] if isinstance(given, tuple) else given, torch.float32 if is_second else dtype)
-    return Row(f"{layer.name}.{name}", shape, format.name, size, kernel)
+    full_name = f"{layer.name}.{name}"
+    is_float = not opened.contents.catalog.pieces(full_name)[0].is_packed
+    return Row(
+        name=full_name,
+        shape=shape,
+        format=format.name,
+        nbytes=size,
+        kernel=kernel,
+        is_experts=layer.activation is not None,
+        quantized_on_load=is_float and recipe.format_for(layer, name) is not None,
+    )
 
 
-def summarize(name: str, recipe: Recipe, options: Mapping[str, Any]) -> Summary:
-    opened = open_checkpoint(name, recipe, options, download=False)
+def summarize(name: str, recipe: Recipe, options: Mapping[str, Any], download: bool = False) -> Summary:
+    """Without `download`, only the headers of a model on the Hub are fetched."""
+    opened = open_checkpoint(name, recipe, options, download)
     model, contents = opened.skeleton, opened.contents
     layers = {layer.name: layer for layer in contents.layers}
     rows = []
@@ -70,4 +85,11 @@ def summarize(name: str, recipe: Recipe, options: Mapping[str, Any]) -> Summary:
             format = FLOAT_FORMATS.get(tensor.dtype) or str(tensor.dtype).removeprefix("torch.")
             rows.append(Row(key, tuple(tensor.shape), str(format), tensor.nbytes, "PyTorch"))
     disk = sum(entry.nbytes for entry in contents.checkpoint.entries.values())
-    return Summary(type(model).__name__, contents.method, disk, rows)
+    return Summary(
+        family=type(model).__name__,
+        scheme=contents.method,
+        disk_bytes=disk,
+        rows=rows,
+        config=opened.config,
+        vocabulary=len(model.get_input_embeddings().weight),
+    )

@@ -1,7 +1,8 @@
 """A model's files, in a folder or on the Hub: the config, and safetensors that are read one tensor at a time."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from copy import copy
 from functools import cached_property
 from math import prod
 from pathlib import Path
@@ -56,6 +57,7 @@ class Checkpoint:
                 else "it is no folder, and the Hub has no config.json for it"
             )
             raise OSError(f"cannot find model {name!r}: {where}")
+        self.folder = found.parent.absolute()  # for a model on the Hub, its place in the cache
 
     def path(self, file: str) -> Path | None:
         if Path(self.name).is_dir():
@@ -69,7 +71,7 @@ class Checkpoint:
             return None
         try:
             content = json.loads(path.read_bytes())
-        except ValueError as error:
+        except (RecursionError, ValueError) as error:
             raise ValueError(f"{path} is not valid JSON: {error}") from error
         if not isinstance(content, dict):
             raise ValueError(f"{path} must hold a JSON object, got {type(content).__name__}")
@@ -79,20 +81,36 @@ class Checkpoint:
         stem, _, extension = file.rpartition(".")
         return f"{stem}.{self.variant}.{extension}" if self.variant else file
 
-    @cached_property
-    def entries(self) -> dict[str, Entry]:
-        single, index_name = self._named(SAFE_WEIGHTS_NAME), self._named(SAFE_WEIGHTS_INDEX_NAME)
-        is_whole = Path(self.name).is_dir() and self.path(single)
-        if is_whole or (index := self.json(index_name)) is None:
-            return dict(self._header(single, "only safetensors are read"))
+    def _weight_map(self, index_name: str) -> dict[str, str] | None:
+        """Return the file of each tensor, or None if there is no index that still has shards to describe."""
+        if (index := self.json(index_name)) is None:
+            return None
         listed = index.get("weight_map")
-        if not isinstance(listed, dict) or not all(isinstance(file, str) for file in listed.values()):
+        if not listed or not isinstance(listed, dict) or not all(isinstance(file, str) for file in listed.values()):
             raise ValueError(f"{index_name} of {self.name} needs a weight_map from tensors to files")
-        entries: dict[str, Entry] = {}
-        for file in sorted(set(listed.values())):
+        files = set(listed.values())
+        for file in sorted(files):
             if Path(file).is_absolute() or ".." in Path(file).parts or not file.endswith(".safetensors"):
                 raise ValueError(f"{index_name} lists {file}, which is not a safetensors file inside {self.name}")
-            entries.update(self._header(file, f"{index_name} lists it"))
+        # When transformers saves a single file over shards, it removes them and leaves their index.
+        if Path(self.name).is_dir() and self.path(self._named(SAFE_WEIGHTS_NAME)) and not any(map(self.path, files)):
+            return None
+        return listed
+
+    @cached_property
+    def entries(self) -> dict[str, Entry]:
+        """The tensors by name. Where there is an index, it decides which files count and which copy of a tensor."""
+        index_name = self._named(SAFE_WEIGHTS_INDEX_NAME)
+        if (listed := self._weight_map(index_name)) is None:
+            return dict(self._header(self._named(SAFE_WEIGHTS_NAME), "only safetensors are read"))
+        entries: dict[str, Entry] = {}
+        for file in sorted(set(listed.values())):
+            for key, entry in self._header(file, f"{index_name} lists it"):
+                if listed.get(key, file) == file and entries.setdefault(key, entry) is not entry:
+                    raise ValueError(
+                        f"{entries[key].file} and {file} of {self.name} both hold {key}, "
+                        f"and {index_name} does not say which is meant"
+                    )
         if lost := next((key for key in listed if key not in entries), None):
             raise ValueError(f"{listed[lost]} of {self.name} lacks {lost}, which {index_name} says it has")
         return entries
@@ -118,16 +136,25 @@ class Checkpoint:
             # The header counts 4-bit values, and PyTorch pairs of them.
             yield key, Entry(file, _DTYPES[dtype], (*shape[:-1], shape[-1] // 2) if dtype == "F4" else tuple(shape))
 
+    def only(self, keys: Iterable[str]) -> "Checkpoint":
+        """Return a view of the checkpoint that has just these tensors."""
+        view = copy(self)
+        view.entries = {key: self.entries[key] for key in keys}
+        return view
+
     def peek(self, key: str) -> torch.Tensor:
-        """The tensor's shape and type, on the meta device."""
+        """Return a tensor of the same shape and type, on the meta device."""
         entry = self.entries[key]
         return torch.empty(entry.shape, dtype=entry.dtype, device="meta")
 
     def read(self, key: str, rows: range | None = None) -> torch.Tensor:
-        """A tensor, or a run of its first axis, in memory of its own. No other part of the file is read."""
+        """Return a tensor, or a run of its first axis, in memory of its own. No other part of the file is read."""
         entry = self.entries[key]
         handle, path = self._handles[entry.file]
-        if rows is None or len(rows) == entry.shape[0]:
-            return handle.get_tensor(key)
-        with safe_open(path, "pt") as mapped:
-            return mapped.get_tensor(key)[rows.start : rows.stop].clone()
+        try:
+            if rows is None or len(rows) == entry.shape[0]:
+                return handle.get_tensor(key)
+            with safe_open(path, "pt") as mapped:
+                return mapped.get_tensor(key)[rows.start : rows.stop].clone()
+        except SafetensorError as error:
+            raise OSError(f"cannot read {key} from {path}, which may have changed: {error}") from error

@@ -1,6 +1,8 @@
-"""The layers that mxtile takes from a checkpoint: choosing them, checking their tensors, and reading them."""
+"""The plan for a checkpoint: which layers mxtile takes, that every weight is there, and how each is read."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,163 +10,239 @@ import torch
 from mxtile.formats import Format
 from mxtile.models import hf_internals, stacking
 from mxtile.models.layers import Layer, dense_layers, expert_layers, quantizable
-from mxtile.models.reading.catalog import Catalog, Place, Stored
+from mxtile.models.reading.catalog import WHOLE, Catalog, Place
+from mxtile.models.reading.extras import Extras
 from mxtile.models.reading.files import Checkpoint
+from mxtile.models.reading.stored import Stored
 from mxtile.models.recipe import Recipe
 from mxtile.models.schemes import Scheme
+from mxtile.models.schemes.layouts import SHAPE
 from mxtile.models.tensor_names import Names
 from mxtile.ops.operands import Operand
 from mxtile.tensor import QuantizedTensor
 
 
-class Contents:
-    """`layers` are those that mxtile reads and runs. `expanded` are quantized tensors that the model needs as floats.
+class Deferred:
+    """A float tensor that is read when transformers indexes it, as it does a slice of a safetensors file."""
 
-    Everything else is left to transformers.
+    def __init__(self, read: Callable[[], torch.Tensor]) -> None:
+        self._read = read
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        return self._read()[index]
+
+
+class Contents:
+    """A checkpoint's tensors, reconciled with a model on the meta device. Making one reads headers alone.
+
+    - `layers` are those that mxtile reads and runs.
+    - `expanded` are parameters that the model needs as floats, and that the checkpoint does not have as such.
+    - `taken` are the parameters of `layers`, and `parameters` are those and `expanded`.
+    - `skipped` are the tensors of layers that the caller's settings leave out.
+    - `shared` are float parameters that stay as they are, and that a layer is also quantized from.
     """
 
-    def __init__(self, checkpoint: Checkpoint, scheme: Scheme | None, model: Any, names: Names, recipe: Recipe) -> None:
-        self.checkpoint, self.recipe, self._names = checkpoint, recipe, names
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        scheme: Scheme | None,
+        model: Any,
+        names: Names,
+        recipe: Recipe,
+        skipped_layers: range = range(0),
+    ) -> None:
+        self.checkpoint = checkpoint
+        self.scheme = scheme
         self.method = scheme.method if scheme else None
-        self._parameters = model.state_dict()
-        experts, dense = expert_layers(model), list(dense_layers(model))
-        self.catalog = Catalog(checkpoint, scheme, names, self._parameters, experts)
-        self._experts, self._pieces = experts, self.catalog.places
+        self.recipe = recipe
+        self._parameters: dict[str, torch.Tensor] = model.state_dict()
+        self._experts = expert_layers(model)
+        extras = Extras(model, checkpoint.entries, skipped_layers)
+        self.catalog = Catalog(checkpoint, scheme, names, model, self._experts, extras)
+        self.skipped = [group.key for group in self.catalog.extras if extras.is_skipped(group.key)]
+        self._places = self.catalog.places
 
-        wanted = {layer.name for layer in quantizable(model, dense, experts)} if recipe.dense else set()
-        tied = {*hf_internals.tied_weights(model).values()}
-        found = [layer for layer in experts if any(f"{layer.name}.{name}" in self._pieces for name in layer.matrices)]
-        self.shared: list[str] = []  # parameters that stay as they are, and that a layer is also quantized from
+        rearranged = self._check_rearranged(model, names)
+        self._borrowed = self._borrow_tied_sources(model)
+        self.shared: list[str] = []
+        self.layers = [layer for layer in self._experts if rearranged.isdisjoint(_parameters_of(layer))]
+        self.layers += self._dense_layers(model)
+        self._check_complete(model, rearranged)
+        for layer in self.layers:
+            self._check_layer(layer)
+
+        self.taken = sorted(name for layer in self.layers for name in _parameters_of(layer))
+        left = self._places.keys() - self.taken
+        self.expanded = sorted(name for name in left if self.catalog.is_quantized(name) or name in self._borrowed)
+        self.parameters = [*self.taken, *self.expanded]
+        for name in self.expanded:
+            if any(name in _parameters_of(layer) for layer in self._experts):
+                raise ValueError(f"{name} is quantized, and this family rearranges the rest of its layer")
+
+    def _check_rearranged(self, model: Any, names: Names) -> set[str]:
+        """Return the parameters that transformers makes by cutting, joining or permuting tensors."""
+        if not self.catalog.rearranged:
+            return set()
+        tensors = {stored.key: torch.empty(stored.shape, device="meta") for stored in self.catalog.rearranged}
+        problem = f"the config of {self.checkpoint.name} does not fit its tensors"
+        try:
+            shapes = names.converted_shapes(model, tensors)
+        except (AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            reason = str(error).strip().partition("\n")[0]
+            raise ValueError(f"{problem}: transformers cannot rearrange those like {min(tensors)}: {reason}") from error
+        for name in shapes.keys() & self._parameters.keys():
+            if shapes[name] != (expected := self._parameters[name].shape):
+                raise ValueError(f"{problem}: {name} must have shape {list(expected)}, got {list(shapes[name])}")
+            if name in self._places:
+                raise ValueError(f"{self.checkpoint.name} has {name} twice, once as {self.catalog.pieces(name)[0].key}")
+        return set(shapes)
+
+    def _borrow_tied_sources(self, model: Any) -> set[str]:
+        """Let the head stand for an embedding that is tied to it and was not stored. Return such embeddings."""
+        borrowed = set()
+        for target, source in hf_internals.tied_weights(model).items():
+            if target in self._places and source not in self._places:
+                self._places[source] = self._places[target]
+                borrowed.add(source)
+        return borrowed
+
+    def _dense_layers(self, model: Any) -> list[Layer]:
+        """Return the dense layers that are stored quantized, or that the recipe quantizes."""
+        dense = list(dense_layers(model))
+        tied = hf_internals.tied_weights(model)
+        wanted = {layer.name for layer in quantizable(model, dense, self._experts)} if self.recipe.dense else set()
+        found = []
         for layer in dense:
             weight = f"{layer.name}.weight"
-            source = hf_internals.tied_weights(model).get(weight)
-            if layer.name in wanted and weight not in self._pieces and source in self._pieces:
-                self._pieces[weight] = self._pieces[source]
-                self.shared.append(source)
-            is_wanted = layer.name in wanted or self.catalog.is_quantized(weight)
-            if is_wanted and weight in self._pieces and weight not in tied:
-                found.append(layer)
-        self.layers = [layer for layer in found if not self._is_reshaped(layer)]
-        taken = {f"{layer.name}.{name}" for layer in self.layers for name in layer.shapes}
-        self.expanded = [name for name in self._pieces if name not in taken and self.catalog.is_quantized(name)]
-        self.parameters = [*sorted(taken), *self.expanded]
-        for layer in self.layers:
-            self._check(layer)
-        if shared := tied.intersection(self.expanded):
-            raise ValueError(f"{min(shared)} is quantized and tied to another weight, which mxtile cannot read")
-        if not (experts or (self.layers and not recipe.experts)):
-            raise no_experts(model)
+            source = tied.get(weight)
+            if layer.name in wanted and weight not in self._places and source in self._places:
+                self._places[weight] = self._places[source]
+                if not self.catalog.is_quantized(source):
+                    self.shared.append(source)
+            if weight in self._places and weight not in tied.values():
+                is_packed = self._places[weight][WHOLE].is_packed
+                if (is_packed or layer.name in wanted) and all(map(self._places.__contains__, _parameters_of(layer))):
+                    found.append(layer)
+        return found
 
-    def _is_reshaped(self, layer: Layer) -> bool:
-        keys = (stored.key for name in layer.shapes for stored in self.catalog.pieces(f"{layer.name}.{name}")[:1])
-        names = (self._names.in_model(key)[0] for key in keys)
-        return any(self._names.is_reshaped(name) and not self._names.may_be_transposed(name) for name in names)
+    def _check_complete(self, model: Any, rearranged: set[str]) -> None:
+        present = self._places.keys() | rearranged
+        present |= {target for target, source in hf_internals.tied_weights(model).items() if source in present}
+        optional = hf_internals.optional_on_load(model)
+        absent = (name for name in self._parameters if name not in present)
+        if missing := [name for name in absent if not any(re.search(pattern, name) for pattern in optional)]:
+            raise ValueError(
+                f"{self.checkpoint.name} lacks {len(missing)} of the weights that its config asks for, "
+                f"first {missing[0]}"
+            )
 
-    def _is_transposed(self, layer: Layer, name: str) -> bool:
-        """Whether the checkpoint has this tensor as [E, K, N]."""
-        full = f"{layer.name}.{name}"
-        whole = self._pieces[full].get(None)
-        if whole is None or whole.layout or name not in layer.matrices:
-            return False
-        fits = self.checkpoint.entries[whole.key].shape == self._parameters[full].shape
-        return layer.transposed != (not fits and self._names.may_be_transposed(full))
-
-    def _places(self, layer: Layer, name: str) -> list[Place]:
-        if None in self._pieces[f"{layer.name}.{name}"] or not layer.activation:
-            return [None]
-        return [(expert, half) for expert in range(layer.experts) for half in range(1 + layer.is_paired(name))]
-
-    def _check(self, layer: Layer) -> None:
+    def _check_layer(self, layer: Layer) -> None:
         for name in layer.shapes:
             full = f"{layer.name}.{name}"
-            pieces, places = self._pieces[full], self._places(layer, name)
-            if missing := [place for place in places if place not in pieces]:
-                which = f" for expert {missing[0][0]}" if pieces and missing[0] else ""
-                raise ValueError(f"{self.checkpoint.name} lacks {full}{which}")
-            first = pieces[places[0]]
-            if extra := pieces.keys() - places:
-                raise ValueError(f"{pieces[extra.pop()].key} is beyond the {layer.experts} experts of {layer.name}")
-            for stored in pieces.values():
+            pieces = self._places[full]
+            (place, first), *_ = pieces.items()
+            experts = [None] if place.expert is None else range(layer.experts)
+            halves = [None] if place.half is None else (0, 1)
+            # The config's count of experts is not trusted until this has passed, so nothing lists them all.
+            expected = (Place(expert, half) for expert in experts for half in halves)
+            if missing := next((each for each in expected if each not in pieces), None):
+                which = "half of " if missing.expert is None else ""
+                which += full if missing.expert is None else f"{full} for expert {missing.expert}"
+                raise ValueError(f"{self.checkpoint.name} lacks {which}")
+            for other, stored in pieces.items():
+                if (other.expert is None, other.half is None) != (place.expert is None, place.half is None):
+                    raise ValueError(f"{stored.key} and {first.key} both hold values of {full}")
                 if self._kind(stored) != self._kind(first):
                     raise ValueError(f"{stored.key} and {first.key} must be quantized alike, to run as one tensor")
-            if first.layout and layer.transposed and places == [None] and not first.layout.in_blocks:
-                raise ValueError(f"{first.key} is stored transposed, so the axis of its blocks is ambiguous")
             wanted = layer.activation and self.recipe.format_for(layer, name)
             if first.layout and wanted and wanted.name != first.layout.format.name:
                 raise ValueError(f"{full} is already quantized to {first.layout.format}, so it cannot be to {wanted}")
 
     def _kind(self, stored: Stored) -> Any:
-        return stored.layout, stored.layout and self.checkpoint.entries[stored.parts[stored.layout.scales]].dtype
+        """Return what the pieces of one tensor must have in common."""
+        if not (stored.layout and stored.is_packed):
+            return None
+        return stored.layout, self.checkpoint.entries[stored.parts[stored.layout.scales]].dtype
 
     def require_experts(self) -> None:
-        """For work that cannot leave any layer's experts to transformers."""
+        """Refuse a checkpoint for work that cannot leave any layer's experts to transformers."""
         if left := [layer.name for layer in self._experts if layer not in self.layers]:
-            raise ValueError(f"{self.checkpoint.name} lacks the weights of {left[0]}, or stores them rearranged")
-
-    def _shape(self, layer: Layer, name: str, place: Place) -> tuple[int, ...]:
-        shape = layer.shapes[name]
-        if place is not None:
-            return shape[1] // (1 + layer.is_paired(name)), *shape[2:]
-        return (shape[0], shape[2], shape[1]) if self._is_transposed(layer, name) else shape
+            raise ValueError(f"{self.checkpoint.name} stores the weights of {left[0]} rearranged")
 
     def asymmetric(self, layer: Layer) -> frozenset[str]:
-        """The matrices that have zero points."""
-        layouts = {name: self.catalog.pieces(f"{layer.name}.{name}")[0].layout for name in layer.matrices}
-        return frozenset(name for name, layout in layouts.items() if layout and layout.zero_points)
-
-    def _sample(self, layer: Layer, name: str) -> Operand:
-        """The first piece of a tensor, on the meta device."""
-        place, stored = next(iter(self._pieces[f"{layer.name}.{name}"].items()))
-        return stored.decode(self.checkpoint.peek, self._shape(layer, name, place))
+        """Return the matrices that have zero points."""
+        first = {name: self.catalog.pieces(f"{layer.name}.{name}")[0] for name in layer.matrices}
+        return frozenset(name for name, each in first.items() if each.layout and each.layout.zero_points)
 
     def formats(self, layer: Layer) -> dict[str, Format]:
-        """Of the matrices that are quantized, or will be."""
-        samples = {name: self._sample(layer, name) for name in layer.matrices}
-        formats = {
-            name: sample.format if isinstance(sample, QuantizedTensor) else self.recipe.format_for(layer, name)
-            for name, sample in samples.items()
-        }
-        return {name: format for name, format in formats.items() if format and format.scale}
+        """Return the formats of the matrices that are quantized or will be, with gate and up taken apart."""
+        formats = {}
+        for name in layer.matrices:
+            (place, first), *_ = self._places[f"{layer.name}.{name}"].items()
+            sample = first.decode(self.checkpoint.peek)
+            if isinstance(sample, QuantizedTensor):
+                has_both_halves = layer.is_paired(name) and place.half is None
+                formats[name] = first.format_of_halves(sample.format) if has_both_halves else sample.format
+            elif (format := self.recipe.format_for(layer, name)) and format.scale:
+                formats[name] = format
+        return formats
 
     def read(
         self, layer: Layer, name: str, convert: Callable[[Operand], Operand], experts: range | None = None
     ) -> Operand:
-        """A tensor of the layer, for these experts. `convert` gets each part that is stored apart, as it is read."""
-        pieces = self._pieces[f"{layer.name}.{name}"]
-        if whole := pieces.get(None):
-            shape = self._shape(layer, name, None)
-            whole.decode(self.checkpoint.peek, shape)
+        """Return a tensor of the layer, for these experts. `convert` gets each expert that is stored apart in turn."""
+        pieces = self._places[f"{layer.name}.{name}"]
 
-            def read(key: str) -> torch.Tensor:
-                by_expert = self.checkpoint.entries[key].shape[:1] == shape[:1] and not key.endswith("_shape")
-                return self.checkpoint.read(key, experts if by_expert else None)
-
-            tensor = whole.decode(read, shape if experts is None else (len(experts), *shape[1:]))
-            is_swapped = self._is_transposed(layer, name)
-            return convert(tensor.mT.contiguous() if is_swapped and isinstance(tensor, torch.Tensor) else tensor)
-
-        def one(expert: int) -> Operand:
-            shape = self._shape(layer, name, (expert, 0))
-            pair = [
-                pieces[expert, half].decode(self.checkpoint.read, shape) for half in range(1 + layer.is_paired(name))
-            ]
-            if len(pair) == 1:
-                return pair[0]
+        def joined(expert: int | None, decode: Callable[[Stored], Operand]) -> Operand:
+            if whole := pieces.get(Place(expert)):
+                return convert(decode(whole))
+            halves = [decode(pieces[Place(expert, half)]) for half in (0, 1)]
             if name in layer.matrices:
-                return stacking.join(pair, layer.interleaved)
-            return stacking.join([bias[:, None] for bias in pair], layer.interleaved)[:, 0]
+                return convert(stacking.join(halves, layer.interleaved))
+            columns = [bias[..., None] for bias in halves]
+            return convert(stacking.join(columns, layer.interleaved)[..., 0])
 
-        return stacking.stack(
-            [convert(one(expert)) for expert in (range(layer.experts) if experts is None else experts)]
-        )
+        if next(iter(pieces)).expert is None:
+            return joined(None, partial(self._read_stored, experts=experts))
+        chosen = range(layer.experts) if experts is None else experts
+        return stacking.stack([joined(expert, self._read_stored) for expert in chosen])
+
+    def _read_stored(self, stored: Stored, experts: range | None = None) -> Operand:
+        """With `experts`, read only their share of the parts that have an axis for them."""
+        if experts is None:
+            return stored.decode(self.checkpoint.read)
+
+        def read(key: str) -> torch.Tensor:
+            by_expert = self.checkpoint.entries[key].shape[:1] == stored.shape[:1] and not key.endswith(SHAPE)
+            return self.checkpoint.read(key, experts if by_expert else None)
+
+        return stored.decode(read, len(experts))
+
+    def read_floats(self, stored: Stored, dtype: torch.dtype) -> torch.Tensor:
+        """Return a tensor as it is stored, or in `dtype` if that is quantized."""
+        values = stored.decode(self.checkpoint.read)
+        if isinstance(values, QuantizedTensor):
+            return values.dequantize(dtype)
+        return values.to(dtype) if stored.layout else values
 
     def read_expanded(self, name: str) -> torch.Tensor:
-        parameter, pieces = self._parameters[name], self._pieces[name]
-        if None not in pieces:
-            raise ValueError(f"{name} is quantized, and the rest of its layer is stored in a way that does not match")
-        q = pieces[None].decode(self.checkpoint.read, tuple(parameter.shape))
-        assert isinstance(q, QuantizedTensor)
-        return q.dequantize(parameter.dtype)
+        return self.read_floats(self._places[name][WHOLE], self._parameters[name].dtype)
+
+    def left_to_transformers(self, dtype: torch.dtype) -> dict[str, Deferred]:
+        """Return the float tensors of all but `layers`, by the names that transformers expects in a checkpoint."""
+        tensors = {}
+        for name in self.expanded:
+            key = name if name in self._borrowed else self._places[name][WHOLE].key
+            tensors[key] = Deferred(partial(self.read_expanded, name))
+        for stored in self.catalog.rearranged:
+            tensors[stored.key] = Deferred(partial(self.read_floats, stored, dtype))
+        for key in self.catalog.keys(self._places.keys() - self.parameters):
+            tensors[key] = Deferred(partial(self.checkpoint.read, key))
+        return tensors
+
+
+def _parameters_of(layer: Layer) -> Iterable[str]:
+    return [f"{layer.name}.{name}" for name in layer.shapes]
 
 
 def no_experts(model: Any) -> ValueError:

@@ -1,15 +1,17 @@
 """The compressed-tensors scheme, whose config has a group for each format."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from mxtile.formats import FORMATS, Block, Format, get_format
 from mxtile.formats.elements import E8M0, Integer
-from mxtile.models.schemes.layouts import Layout
+from mxtile.models.schemes.layouts import ZERO_POINT, Codes, Layout
+from mxtile.models.schemes.module import Module
 
 METHOD = "compressed-tensors"
+NVFP4 = Layout(FORMATS["nvfp4"], "_packed", global_scale="_global_scale", divides=True)
 # By the name of the storage, then by the type and bits of the weights.
 _LAYOUTS = {
     ("pack-quantized", "int", 4): Layout(FORMATS["int4"], "_packed", words=True),
@@ -20,24 +22,10 @@ _LAYOUTS = {
     ("naive-quantized", "float", 8): Layout(FORMATS["fp8"]),
     ("mxfp8-quantized", "float", 8): Layout(FORMATS["mxfp8"]),
     ("mxfp4-pack-quantized", "float", 4): Layout(FORMATS["mxfp4"], "_packed"),
-    ("nvfp4-pack-quantized", "float", 4): Layout(
-        FORMATS["nvfp4"], "_packed", global_scale="_global_scale", divides=True
-    ),
+    ("nvfp4-pack-quantized", "float", 4): NVFP4,
 }
+_STORAGES = None, "mixed-precision", "dense", "fakequant", "mxfp6-pack-quantized", *(key[0] for key in _LAYOUTS)
 WRITTEN = (*dict.fromkeys(layout.format.name for layout in _LAYOUTS.values()), "fp8_block")
-
-
-def _group(config: Mapping[str, Any], names: Sequence[str]) -> Mapping[str, Any] | None:
-    """A target that is the module's name comes before a pattern, and a pattern before a class."""
-    groups = [group for group in config["config_groups"].values() if group.get("weights")]
-    by_target = {target: group for group in groups for target in group["targets"]}
-    patterns = sorted(target for target in by_target if target.startswith("re:"))
-    try:
-        matching = [pattern for pattern in patterns if any(re.match(pattern[3:], name) for name in names)]
-    except re.error as error:
-        raise ValueError(f"the target {error.pattern!r} is not a regular expression: {error}") from error
-    only = groups[0] if len(groups) == 1 else None
-    return next((by_target[target] for target in (*names, *matching, "Linear") if target in by_target), only)
 
 
 def _block(weights: Mapping[str, Any]) -> Block:
@@ -53,21 +41,92 @@ def _block(weights: Mapping[str, Any]) -> Block:
     raise ValueError(f"the strategy {strategy!r} has no meaning for weights")
 
 
-def layouts(config: Mapping[str, Any], names: Sequence[str], is_expert: bool) -> list[Layout]:
-    if config.get("transform_config"):
-        raise ValueError("the checkpoint has a transform_config, and mxtile does not rotate activations")
-    if (sparse := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
-        raise ValueError(f"the checkpoint is stored as {sparse}, which mxtile cannot read")
-    if (group := _group(config, names)) is None:
-        return []
+def _storages(kind: str, width: int) -> dict[str, Layout]:
+    """Return the layouts for weights of this type, by the name of their storage."""
+    found = {key[0]: layout for key, layout in _LAYOUTS.items() if key[1:] == (kind, width)}
+    if kind == "int" and type(width) is int and 1 <= width < 8:
+        format = FORMATS["int4" if width <= 4 else "int8"]
+        found.setdefault("pack-quantized", Layout(format, "_packed", words=True, narrowed_to=width))
+        found["int-quantized"] = Layout(format, arrangement=Codes.ONE_PER_BYTE if width <= 4 else None)
+    if (kind, width) == ("float", 6):
+        found["mxfp6-pack-quantized"] = Layout(FORMATS["mxfp6"], "_packed", arrangement=Codes.BIT_STREAM)
+    return found
+
+
+def _layouts(group: Mapping[str, Any], storage: str | None) -> tuple[Layout, ...]:
+    """Return a group's layouts. Earlier configs name one storage for all groups, so the stated one only comes first."""
     weights = group["weights"]
-    storage, kind, width = group.get("format") or config["format"], weights.get("type", "int"), weights["num_bits"]
-    if (layout := _LAYOUTS.get((storage, kind, width))) is None:
+    kind = weights.get("type", "int")
+    width = weights["num_bits"]
+    storage = group.get("format") or storage
+    storages = _storages(kind, width)
+    if not storages or storage not in _STORAGES:
         raise ValueError(f"mxtile cannot read {width}-bit {kind} weights stored as {storage!r}")
+
     block = _block(weights)
-    preset = "fp8_block" if layout.format == "fp8" and weights.get("strategy") == "block" else layout.format
-    zero_points = None if weights.get("symmetric", True) else "_zero_point"
-    return [replace(layout, format=get_format(preset, block), zero_points=zero_points)]
+    zero_points = None if weights.get("symmetric", True) else ZERO_POINT
+    layouts = []
+    for name in sorted(storages, key=lambda name: (name != storage, not name.startswith("mx"))):
+        layout = storages[name]
+        if name != storage and name.startswith(("mx", "nv")) and block != layout.format.block:
+            continue
+        preset = "fp8_block" if layout.format == "fp8" and weights.get("strategy") == "block" else layout.format
+        layouts.append(replace(layout, format=get_format(preset, block), zero_points=zero_points))
+    if layouts and width == layouts[0].format.element.bits:  # a model that was saved without being compressed
+        layouts.append(replace(layouts[0], codes="", words=False, arrangement=Codes.UNROUNDED))
+    return tuple(layouts)
+
+
+def refusal(config: Mapping[str, Any]) -> str | None:
+    """Return why no checkpoint with these settings can be read, if there is a reason."""
+    try:
+        if (storage := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+            return f"says that the weights are stored as {storage}, which mxtile cannot read"
+        for transform in (config.get("transform_config") or {}).get("config_groups", {}).values():
+            # A rotation of the weights alone was done before they were stored.
+            locations = {each["location"] for each in transform.get("apply", ())}
+            if not locations or not locations <= {"weight_input", "weight_output"}:
+                return "has a transform_config that rotates activations, which mxtile does not do"
+    except (AttributeError, KeyError, TypeError):
+        return "has a malformed sparsity_config or transform_config"
+    return None
+
+
+class CompressedTensors:
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self._storage = config.get("format")
+        self._groups = [group for group in config["config_groups"].values() if group.get("weights")]
+        self._by_target = {target: index for index, group in enumerate(self._groups) for target in group["targets"]}
+        try:
+            self._patterns = [re.compile(each[3:]) for each in sorted(self._by_target) if each.startswith("re:")]
+        except re.error as error:
+            raise ValueError(f"the target {error.pattern!r} is not a regular expression: {error}") from error
+        self._expert_classes = [each for each in self._by_target if each.isidentifier() and "Expert" in each]
+        self._layouts: dict[int, tuple[Layout, ...]] = {}
+
+    def _targets(self, module: Module) -> Iterator[str]:
+        """Yield what may select the module. Its name comes before a pattern, and a pattern before a class."""
+        yield from module.names
+        yield from (f"re:{each.pattern}" for each in self._patterns if any(map(each.match, module.names)))
+        if module.is_expert:  # producers put classes of their own in the place of the experts
+            yield from self._expert_classes
+        yield from module.classes
+
+    def _index(self, module: Module) -> int | None:
+        only = 0 if len(self._groups) == 1 else None
+        return next((self._by_target[each] for each in self._targets(module) if each in self._by_target), only)
+
+    def group(self, module: Module) -> Mapping[str, Any] | None:
+        """Return the config's group for a module whose weight is quantized."""
+        index = self._index(module)
+        return None if index is None else self._groups[index]
+
+    def layouts(self, module: Module) -> tuple[Layout, ...]:
+        if (index := self._index(module)) is None:
+            return ()
+        if index not in self._layouts:
+            self._layouts[index] = _layouts(self._groups[index], self._storage)
+        return self._layouts[index]
 
 
 def group_for(format: Format, asymmetric: bool, targets: list[str]) -> dict[str, Any]:
