@@ -18,7 +18,7 @@ dist.init_process_group("gloo")
 rank, read, found = dist.get_rank(), Checkpoint.read, {}
 for folder in sys.argv[2:]:
     sizes = []
-    Checkpoint.read = lambda *args: sizes.append((tensor := read(*args)).nbytes) or tensor
+    Checkpoint.read = lambda *args: sizes.append((tensor := read(*args)).nbytes * (".experts." in args[1])) or tensor
     model = mxtile.from_pretrained(folder, "mxfp4", expert_parallel=True)
     prompt, length = [([5, 17, 3], 2), ([9, 1], 7)][rank]
     ids = model.generate(torch.tensor([prompt]), max_new_tokens=length, eos_token_id=None)
