@@ -66,11 +66,18 @@ def dense(q, scaled=True):
     return x.view(shape)
 
 
+def _ninth_largest(block):
+    return F.pad(block.abs(), (0, 9)).sort(descending=True).values[..., 8:9]
+
+
 def as_input(x, format):
     """The values that a product multiplies once it has quantized each row of x."""
     if format is None or not len(x):
         return x.double()
     format = mxtile.get_format(format)
+    if format.name == "auto":
+        massive = torch.cat([block.abs() > 12 * _ninth_largest(block) for block in x.float().split(64, -1)], -1)
+        return torch.where(massive, x.double(), as_input(x.masked_fill(massive, 0), mxtile.get_format("int8", (1, 64))))
     block = (1, format.block[1]) if format.scale else None
     return dense(mxtile.quantize(x.unsqueeze(-2), format, block)).squeeze(-2)
 
@@ -110,11 +117,12 @@ def gpt_oss(sums):
 def moe(x, ids, weights, gate_up, down, biases=(None, None), activation=silu_mul, formats=(None, None)):
     first, second = dense(gate_up), dense(down)
     out = torch.zeros(x.shape, dtype=torch.float64)
+    route_type = torch.bfloat16 if x.dtype == torch.bfloat16 else torch.float32
     for e in range(len(first)):
         tokens, slots = torch.where(ids == e)
         sums = as_input(x[tokens], formats[0]) @ first[e].T + (0 if biases[0] is None else biases[0][e].double())
         y = as_input(activation(sums).float(), formats[1]) @ second[e].T + (
             0 if biases[1] is None else biases[1][e].double()
         )
-        out = out.index_add(0, tokens, y.to(x.dtype).double() * weights[tokens, slots, None].double())
+        out = out.index_add(0, tokens, y.to(route_type).double() * weights[tokens, slots, None].double())
     return out

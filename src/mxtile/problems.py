@@ -93,10 +93,10 @@ class Backend(Protocol):
     def experts(self, weights: ExpertWeights, dtype: torch.dtype, routing_dtype: torch.dtype) -> FusedLayer:
         """A function of tokens [T, H], int64 ids [T, k] and routing weights [T, k], giving [T, H] in `dtype`.
 
-        Neither T nor k is 0. The tokens are a tensor of `dtype`; or, if `weights.input_formats[0]` is a format, they
+        Neither T nor k is 0. The tokens are a tensor of `dtype`; or, if the caller named a format for them, they
         may be what `quantize_rows` makes of that tensor: a QuantizedTensor that is neither packed nor transposed, whose
-        rows may be strided. The result has the same bits either way. So with one slot and a weight of 1, the function
-        gives the output of each route, which is how expert parallelism calls it.
+        rows may be strided. The result has the same bits either way. So in the `route_dtype`, with one slot and a
+        weight of 1, the function gives the output of each route, which is how expert parallelism calls it.
         """
 
     def combine(self, routes: torch.Tensor, positions: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
@@ -105,6 +105,11 @@ class Backend(Protocol):
         Row t is the float32 sum, in slot order, of weights[t, j] · routes[positions[t, j]]. `positions` is int64
         [T, k], and -1 where a slot adds nothing, whatever its weight. All three are contiguous, and none is empty.
         """
+
+
+def route_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Return the type of a route's output for tokens of this type. Float16 could overflow before the weight applies."""
+    return torch.float32 if dtype == torch.float16 else dtype
 
 
 def bad_id(ids: torch.Tensor, slot: int, experts: int) -> ValueError:

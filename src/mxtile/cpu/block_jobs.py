@@ -29,4 +29,3 @@ class Attention(NamedTuple, Generic[Word]):
     keys: Word  # the cache: [sequences, heads, room, width]
     values: Word
     room: Word
-    scores: Word  # scratch: `room` floats for each head of queries

@@ -8,16 +8,13 @@ from functools import cached_property
 import torch
 
 from mxtile.cpu import isa as isas
-from mxtile.cpu import team
-from mxtile.cpu.block_jobs import Attention, Heads
-from mxtile.cpu.jit.compiler import Emitter, driver, kernel
-from mxtile.cpu.jobs import HEADER
+from mxtile.cpu.block_jobs import Heads
+from mxtile.cpu.jit.compiler import Emitter, kernel
 from mxtile.cpu.kernels import attention, tokenwise
-from mxtile.cpu.memory import header, scratch
+from mxtile.cpu.launch import Driver
 from mxtile.formats.strips import ceil_div
 from mxtile.tensor.dtypes import FLOATS
 
-_JOB = header(len(Attention._fields))
 _SMALL = 1 << 16  # bytes of keys for which waking a second thread does not pay
 
 
@@ -73,7 +70,7 @@ class CausalAttention:
 
     def __init__(self, heads: Heads) -> None:
         self.heads, self._isa = heads, isas.current()
-        self._rotate, self._driver = _callable(tokenwise.rotate_and_cache, heads), driver("attention", self._isa)
+        self._rotate, self._driver = _callable(tokenwise.rotate_and_cache, heads), Driver("attention", self._isa)
         self._head_bytes = heads.element.size(heads.width)
 
     @cached_property
@@ -105,7 +102,6 @@ class CausalAttention:
         else:
             blocks = ceil_div(tokens, attention.query_block(self._isa))
             code, items, size, is_small = self._prompt, sequences * count * group * blocks, 0, False
-        space = scratch.reserve(HEADER + size)
-        _JOB.pack_into(space.bytes, 0, code, items, tokens, past, queries, keys, values, room, space.address + HEADER)
-        team.run(self._driver, space.address, 1 if is_small else min(items, torch.get_num_threads()))
+        job = code, items, tokens, past, queries, keys, values, room
+        self._driver.run(job, tokens, 1 if is_small else min(items, torch.get_num_threads()), size)
         return out

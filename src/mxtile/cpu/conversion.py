@@ -19,7 +19,7 @@ from mxtile.cpu.memory import allocate, empty
 from mxtile.cpu.operands import Owners
 from mxtile.cpu.passes import Pass
 from mxtile.cpu.quantizer import kernel_chooses, maxima, quantize_rows
-from mxtile.cpu.records import Rows
+from mxtile.cpu.records import Scaling, Strips
 from mxtile.epilogue import Activation
 from mxtile.formats import Format
 from mxtile.formats.elements import FP32, Element
@@ -67,14 +67,17 @@ def _epilogue(
     how: Finish,
     out: Element,
     owners: Owners,
-) -> tuple[int, Rows[int]]:
-    """Its kernel, and what that reads."""
+) -> tuple[int, Scaling[int]]:
+    """Return the epilogue kernel and the record of its inputs."""
     bias = None if how.bias is None else PLAIN[how.bias.dtype]
     factors = row_scales is not None, column_scales is not None
     epilogue = Epilogue(PLAIN[sums.dtype], out, *factors, bias, how.activation, prefetches=True)
-    vectors = [operands.address(t, owners) for t in (column_scales, how.bias, row_scales)]
-    rows = operands.plain_rows(sums, owners)._replace(scales=vectors[0], zeros=vectors[1], factors=vectors[2])
-    return kernel(finish_rows, isa, epilogue), rows
+    scaling = Scaling(
+        row_factors=operands.address(row_scales, owners),
+        column_factors=operands.address(column_scales, owners),
+        bias=operands.address(how.bias, owners),
+    )
+    return kernel(finish_rows, isa, epilogue), scaling
 
 
 def finish(
@@ -82,9 +85,9 @@ def finish(
 ) -> torch.Tensor:
     assert isinstance(how.out, torch.dtype)
     isa, shape, owners = isas.current(), (len(sums), how.columns(sums.shape[1])), Owners()
-    code, source = _epilogue(isa, sums, row_scales, column_scales, how, PLAIN[how.out], owners)
+    code, scaling = _epilogue(isa, sums, row_scales, column_scales, how, PLAIN[how.out], owners)
     out = empty(shape, how.out)
-    Pass(isa, code, shape)(source, operands.plain_rows(out, owners))
+    Pass(isa, code, shape)(operands.plain_rows(sums, owners), operands.plain_rows(out, owners), scaling)
     return out
 
 
@@ -97,8 +100,8 @@ def finish_quantized(
     if not kernel_chooses(quantization, shape):
         return then_quantize(finish, quantize)(sums, row_scales, column_scales, how)
     isa, owners = isas.current(), Owners()
-    code, source = _epilogue(isa, sums, row_scales, column_scales, how, FP32, owners)
-    return quantize_rows(isa, source, FP32, shape, quantization, code)
+    code, scaling = _epilogue(isa, sums, row_scales, column_scales, how, FP32, owners)
+    return quantize_rows(isa, operands.plain_rows(sums, owners), FP32, shape, quantization, code, scaling)
 
 
 @lru_cache(1024)
@@ -118,9 +121,11 @@ def pack(q: QuantizedTensor, sections: int) -> QuantizedTensor:
     zeros_at, codes_at, size = accumulate(encoding.planes(k))
     count = *q.shape[:-2], sections * ceil_div(height, STRIP)
     strips, folds = allocate(prod(count) * size).view(*count, size), empty(count, torch.uint8)
-    start, scale = strips.data_ptr(), None if q.global_scale is None else q.global_scale.clone()
-    target = Rows(start + codes_at, size, start, start + zeros_at, folds.data_ptr(), 0, height, 1, 0, 0)
-    _packer(isas.current(), encoding, q.shape)(operands.rows_of(q, owners), target)
+    start = strips.data_ptr()
+    target = Strips(codes=start + codes_at, scales=start, zeros=start + zeros_at, stride=size, folds=folds.data_ptr())
+    positions = operands.NO_ROWS._replace(height=height)
+    _packer(isas.current(), encoding, q.shape)(operands.rows_of(q, owners), positions, target)
+    scale = None if q.global_scale is None else q.global_scale.clone()
     return PackedTensor(q.format, q.shape, strips, folds, scale, sections, encoding.zero_points)
 
 

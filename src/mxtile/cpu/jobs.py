@@ -8,9 +8,11 @@ from mxtile.schedule.tiles import Tiling
 
 MAX_ROWS = 256  # in a work item
 
-# A call's scratch starts with these counters, a cache line each, then its job.
-THREADS, PREPARING, READY, CLAIMED, FINISHED, CLOSING, RESULT, JOB = range(0, 8 * 64, 64)
-HEADER = 2048
+# A launch is a count of the threads that have arrived, a Launch record, and then its Stage records.
+ARRIVED, LAUNCH, STAGES = 0, 64, 80
+
+# Each stage's counters, a cache line apart.
+PRESENT, PREPARING, READY, CLAIMED, FINISHED, CLOSING, RESULT, COUNTER_BYTES = range(0, 8 * 64, 64)
 
 # Each thread's own scratch.
 BUFFER_BYTES, PANEL_BYTES = 48 << 10, 512 << 10
@@ -23,6 +25,22 @@ STRIPS = FLOATS + 4 * TILE * MAX_ROWS  # a panel of weights that came unpacked
 SPARE = STRIPS + PANEL_BYTES  # codes that await staging; its size depends on the rows
 
 
+class Launch(NamedTuple):
+    stage_count: int
+    relax: int  # a function that yields the core
+
+
+class Stage(NamedTuple):
+    """The arguments of a driver's body, which `drivers` describes."""
+
+    body: int
+    counters: int
+    job: int
+    scratch: int
+    rows_at: int  # where the number of rows is kept, so that one list of stages serves batches of any size
+    threads: int
+
+
 class Conversion(NamedTuple):
     """What happens to rows on their way to a target: either step, both, or neither."""
 
@@ -30,6 +48,7 @@ class Conversion(NamedTuple):
     stage: int
     block: int  # of the codes between the two
     whole_rows: int  # whether a row's scales need all of it
+    k: int  # the length of the staged rows, which says where they list their massive values
 
 
 class Blocking(NamedTuple):
@@ -48,6 +67,7 @@ class Product(NamedTuple):
 
     multiply: int
     multiply_folded: int
+    add_massive: int  # 0 if the inputs list no massive values
     pack: int
     finish: int
     k: int
@@ -55,6 +75,7 @@ class Product(NamedTuple):
     halves: int  # 2 if gate and up are its halves
     adjacent: int  # 2 if they alternate
     column_factors: int
+    bias_size: int  # bytes in each value of a bias
     out_size: int  # bytes in each value that `finish` writes
     strips: int  # 0 if the weights are not packed
     folds: int
@@ -93,7 +114,6 @@ class Layer(NamedTuple):
 
 class MoeJob(NamedTuple):
     layer: int
-    threads: int
     top_k: int
     x: int
     quantized: int  # whether `x` is the address of a Rows record of tokens that need only staging
@@ -101,7 +121,6 @@ class MoeJob(NamedTuple):
     weights: int
     out: int
     first: int  # token of this chunk
-    tokens: int
 
 
 class MoeScratch(NamedTuple):
@@ -132,7 +151,7 @@ class Run(NamedTuple):
 
 def moe_scratch(base: int, layer: Layer, threads: int, tokens: int, top_k: int) -> MoeScratch:
     routes, experts = round_up(tokens * top_k, 8), round_up(layer.experts + 1, 8)
-    positions = base + HEADER + 8 * experts
+    positions = base + 8 * experts
     runs = positions + 16 * routes
     counters = runs + 128 * experts
     own = counters + 64 * (experts + routes // layer.first.tile_m)
@@ -141,7 +160,7 @@ def moe_scratch(base: int, layer: Layer, threads: int, tokens: int, top_k: int) 
     h = floats + routes * layer.float_bytes
     x = h + routes * layer.h_bytes
     end = x + tokens * layer.x_bytes
-    return MoeScratch(base + HEADER, positions, positions + 8 * routes, runs, counters, x, h, floats, y, own, end)
+    return MoeScratch(base, positions, positions + 8 * routes, runs, counters, x, h, floats, y, own, end)
 
 
 class Setup(NamedTuple):
@@ -150,7 +169,6 @@ class Setup(NamedTuple):
     add: int  # sums two tiles of totals
     relax: int
     m: int  # rows of the inputs
-    rows: int  # of the output
     staged: int  # 0 if each item stages its own inputs, in its thread's scratch at `own_staged`
     own_staged: int
     staged_bytes: int  # in a row
@@ -193,19 +211,24 @@ class Group(NamedTuple):
     bias_row: int
 
 
-class RowsJob(NamedTuple):
-    """A conversion of whole matrices."""
+class RowsPlan(NamedTuple):
+    """How a kernel is run over whole matrices of one shape."""
 
     kernel: int
-    rows: int
     columns: int
     width: int  # columns in a work item
+    band: int  # rows in an item, counted from the top of each of the target's matrices; 0 for any
+    epilogue: int  # a kernel that turns the source into the float32 rows that `kernel` reads; 0 for none
+    step: int  # how many of those rows a thread holds at once
+    float_bytes: int  # in each
+
+
+class RowsJob(NamedTuple):
+    """A kernel that needs more than a source and a target finds its own record right after this one."""
+
+    plan: RowsPlan
     source: Rows[int]
     target: Rows[int]
-    band: int = 0  # rows in an item, counted from the top of each of the target's matrices; 0 for any
-    epilogue: int = 0  # a kernel that turns the source into the float32 rows that `kernel` reads
-    step: int = 0  # how many of those a thread holds at once, after the header
-    float_bytes: int = 0  # in each
 
 
 def batch_rows(columns: int) -> int:

@@ -13,13 +13,14 @@ from mxtile.cpu import isa as isas
 from mxtile.cpu import operands, product, team
 from mxtile.cpu.conversion import usable
 from mxtile.cpu.isa import Isa
-from mxtile.cpu.jit.compiler import driver, kernel
-from mxtile.cpu.jobs import HEADER, SPARE, Setup, spare_bytes
+from mxtile.cpu.jit.compiler import kernel
+from mxtile.cpu.jobs import SPARE, Setup, spare_bytes
 from mxtile.cpu.kernels.finish import Epilogue, finish
 from mxtile.cpu.kernels.pairing import Pairing, pair
-from mxtile.cpu.memory import Record, header, scratch
+from mxtile.cpu.launch import Driver
+from mxtile.cpu.memory import Record
 from mxtile.cpu.operands import Owners
-from mxtile.cpu.records import TILE, TOTALS_STRIDE, Rows
+from mxtile.cpu.records import TILE, TOTALS_STRIDE
 from mxtile.formats import Format
 from mxtile.formats.elements import BF16, FP32, INT32
 from mxtile.formats.presets import AUTO_INT8
@@ -34,7 +35,6 @@ from mxtile.tensor.dtypes import FLOATS, PLAIN
 from mxtile.tensor.relayout import in_rows
 
 _Words = tuple[int, ...]
-_JOB = header(5 + 3 + 2 * len(Rows._fields))
 _SMALL = 20_000  # cycles of work for which waking a second thread does not pay
 
 
@@ -52,6 +52,7 @@ class _Launch(NamedTuple):
     setup: Record
     tiling: Tiling
     waves: list[tuple[int, int, int]]
+    rows: int
     threads: int
     scratch: int
 
@@ -65,16 +66,17 @@ class PreparedProduct:
             a, b = operands.unscaled(a), operands.unscaled(b)
         staged = operands.row_encoding(input_format) if input_format else a
         self.pairing: Pairing = pair(isa, staged, b, self.k)
-        self.input = product.conversion(isa, a, staged, self.pairing)
+        self.input = product.conversion(isa, a, staged, self.pairing, self.k)
         if isinstance(how.out, Format):
-            out, self.output = FP32, product.conversion(isa, Encoding(FP32), operands.row_encoding(how.out), None)
+            out = FP32
+            self.output = product.conversion(isa, Encoding(FP32), operands.row_encoding(how.out), None, self.n)
         else:
             out, self.output = PLAIN[how.out], product.NO_CONVERSION
         bias, onto = None if how.bias is None else PLAIN[how.bias.dtype], how.onto is not None
         self.product, self.isa = product.build(isa, self.pairing, w, out, bias, how.activation, self.output, onto), isa
         self.k_block = max(self.product.blocking.k_block, self.product.blocking.long_block)
         self.device = product.device(isa, self.pairing, self.k, how.activation, self.output, not self.product.pack)
-        self.driver = driver("matmul", isa)
+        self.driver = Driver("matmul", isa)
         self._last: tuple[object, _Launch] | None = None
 
     def _launch(
@@ -84,7 +86,8 @@ class PreparedProduct:
         t = _tiling(schedule, shape, device, pairing.exact or not keep_order)
         (held, fills), threads, tallest = waves(t), min(threads, t.workers), min(t.tile_m, shape.m)
         # With one tile across, nobody shares staged rows: each item stages its own, a block at a time, in cache.
-        own = count(t.n, t.tile_n) == 1 and not self.input.whole_rows and shape.batch * shape.m <= m
+        own = count(t.n, t.tile_n) == 1 and shape.batch * shape.m <= m
+        own &= not (self.input.whole_rows or pairing.a.massive)
         row_bytes = pairing.row_bytes(self.k_block if own else self.k)
         widest = (self.k_block if own else self.k) if self.input.quantize else 0
         spare = round_up(SPARE + max(map(spare_bytes, (widest, TILE))), 64)
@@ -92,7 +95,7 @@ class PreparedProduct:
         counters, partial_bytes = t.workers + held, tallest * TOTALS_STRIDE
         # Staged rows go last: hardware prefetchers stride past them, and would steal lines that a thread is writing.
         spaces, partials, floats, staged, end = accumulate((
-            HEADER + 64 * counters,
+            64 * counters,
             threads * thread_bytes,
             held * t.parts_k * partial_bytes,
             self.output.whole_rows * rows * 4 * round_up(t.n, 16),
@@ -101,10 +104,23 @@ class PreparedProduct:
         totals = INT32 if pairing.exact else FP32
         add = kernel(finish, self.isa, Epilogue(totals, totals, accumulate=True)) if held else 0
         setup = Setup(
-            add, team.RELAX, m, rows, 0 if own else staged, spare, row_bytes, pairing.group_bytes,
-            counters, partials, partial_bytes, floats, spaces, thread_bytes, self.input, t,
-        )  # fmt: skip
-        return _Launch(Record(setup), t, fills, threads, end)
+            add=add,
+            relax=team.RELAX,
+            m=m,
+            staged=0 if own else staged,
+            own_staged=spare,
+            staged_bytes=row_bytes,
+            group_bytes=pairing.group_bytes,
+            counters=counters,
+            partials=partials,
+            partial_bytes=partial_bytes,
+            floats=floats,
+            threads=spaces,
+            thread_bytes=thread_bytes,
+            input=self.input,
+            tiling=t,
+        )
+        return _Launch(setup=Record(setup), tiling=t, waves=fills, rows=rows, threads=threads, scratch=end)
 
     def launch(self, m: int, rows: int, shape: Shape, schedule: Schedule | None, keep_order: bool) -> _Launch:
         """For `m` rows of inputs and `rows` of outputs. `keep_order` makes sums the same for any shape or team."""
@@ -114,10 +130,9 @@ class PreparedProduct:
         return last[1]
 
     def run(self, launch: _Launch, w: Record, a: _Words, out: _Words, bias: int, groups: _Words = (0, 0)) -> None:
-        space = scratch.reserve(launch.scratch)
         for wave in launch.waves:
-            _JOB.pack_into(space.bytes, 0, launch.setup.address, w.address, bias, *groups, *wave, *a, *out)
-            team.run(self.driver, space.address, launch.threads)
+            job = launch.setup.address, w.address, bias, *groups, *wave, *a, *out  # the words of a MatmulJob
+            self.driver.run(job, launch.rows, launch.threads, launch.scratch)
 
 
 def device_for(format: Format, k: int) -> Device:

@@ -1,16 +1,13 @@
 """Aligned buffers, records in memory, and each calling thread's scratch."""
 
-import struct
 import threading
 from collections.abc import Iterable, Sequence
-from functools import cache
 from math import prod
 from typing import Any
 
 import numpy as np
 import torch
 
-from mxtile.cpu.jobs import JOB
 from mxtile.formats.strips import round_up
 
 _HUGE_PAGE, _RECYCLED = 2 << 20, 32 << 20
@@ -34,10 +31,11 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
 
 
 def words(record: Iterable[Any]) -> list[int]:
+    """Return the fields of a record, and of the records inside it."""
     flat: list[int] = []
     for field in record:
         if isinstance(field, tuple):
-            flat += field
+            flat += words(field)
         else:
             flat.append(field)
     return flat
@@ -51,21 +49,11 @@ class Record:
         self.address = self._words.ctypes.data
 
 
-@cache
-def header(count: int) -> struct.Struct:
-    """Zeroed counters, then a job of this many words."""
-    return struct.Struct(f"{JOB}x{count}q")
-
-
 class Space:
     def __init__(self, size: int) -> None:
         tensor = allocate(round_up(size, 64))
         self.size, self.address, self.bytes = len(tensor), tensor.data_ptr(), tensor.numpy().data
         self.words = self.bytes.cast("q")
-
-    def post(self, job: Iterable[Any]) -> None:
-        flat = words(job)
-        header(len(flat)).pack_into(self.bytes, 0, *flat)
 
 
 class _Scratch(threading.local):

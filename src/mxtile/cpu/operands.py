@@ -5,6 +5,7 @@ import torch
 from mxtile.cpu.records import Rows
 from mxtile.formats import Format
 from mxtile.formats.elements import INT8
+from mxtile.formats.presets import AUTO_INT8
 from mxtile.formats.strips import Encoding
 from mxtile.problems import Finish
 from mxtile.tensor import QuantizedTensor
@@ -71,7 +72,8 @@ def output(how: Finish, shape: tuple[int, int], filled: int) -> torch.Tensor | Q
 
 def row_encoding(format: Format) -> Encoding:
     """Of rows that a product quantizes, each on its own."""
-    return Encoding(format.element, format.scale, format.block[1] or 0, global_scale=format.two_level)
+    block = format.block[1] or 0
+    return Encoding(format.element, format.scale, block, global_scale=format.two_level, massive=format == AUTO_INT8)
 
 
 def unscaled(encoding: Encoding) -> Encoding:

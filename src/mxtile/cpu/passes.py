@@ -5,12 +5,9 @@ from math import prod
 
 import torch
 
-from mxtile.cpu import team
 from mxtile.cpu.isa import Isa
-from mxtile.cpu.jit.compiler import driver
-from mxtile.cpu.jobs import HEADER, RowsJob
-from mxtile.cpu.memory import scratch
-from mxtile.cpu.operands import NO_ROWS
+from mxtile.cpu.jobs import RowsPlan
+from mxtile.cpu.launch import Driver
 from mxtile.cpu.records import Rows
 from mxtile.formats.strips import LINE, ceil_div, round_up
 
@@ -30,18 +27,23 @@ class Pass:
     def __init__(
         self, isa: Isa, kernel: int, shape: Sequence[int], unit: int = 0, band: int = 0, epilogue: int = 0
     ) -> None:
-        rows, columns = prod(shape[:-1]), shape[-1]
-        width = min(columns, round_up(_WIDEST, 2 * unit)) if unit and not epilogue else columns
-        step = (band or ceil_div(_FLOATS_HELD, columns)) if epilogue else 0
-        float_bytes = round_up(4 * columns, LINE) | LINE  # a power of two would crowd a few cache sets
-        job = RowsJob(kernel, rows, columns, width, NO_ROWS, NO_ROWS, band, epilogue, step, float_bytes)
-        at = RowsJob._fields.index("source")
-        self._before, self._after = job[:at], job[at + 2 :]
-        self._driver, self._thread_bytes = driver("rows", isa), step * float_bytes
-        self._most_threads = ceil_div(rows * columns, max(_THREAD_VALUES, step * columns))
+        columns = shape[-1]
+        self._rows = prod(shape[:-1])
+        self._plan = plan = RowsPlan(
+            kernel=kernel,
+            columns=columns,
+            width=min(columns, round_up(_WIDEST, 2 * unit)) if unit and not epilogue else columns,
+            band=band,
+            epilogue=epilogue,
+            step=(band or ceil_div(_FLOATS_HELD, columns)) if epilogue else 0,
+            float_bytes=round_up(4 * columns, LINE) | LINE,  # a power of two would crowd a few cache sets
+        )
+        self._driver = Driver("rows", isa)
+        self._thread_bytes = plan.step * plan.float_bytes
+        self._most_threads = ceil_div(self._rows * columns, max(_THREAD_VALUES, plan.step * columns))
 
-    def __call__(self, source: Rows[int], target: Rows[int]) -> None:
+    def __call__(self, source: Rows[int], target: Rows[int], details: Sequence[int] = ()) -> None:
+        """`details` is the record of a kernel or epilogue that has one of its own."""
         if threads := min(torch.get_num_threads(), self._most_threads):
-            space = scratch.reserve(HEADER + threads * self._thread_bytes)
-            space.post((self._before, source, target, self._after))
-            team.run(self._driver, space.address, threads)
+            job = *self._plan, *source, *target, *details
+            self._driver.run(job, self._rows, threads, threads * self._thread_bytes)

@@ -12,6 +12,7 @@ from mxtile.cpu.jobs import BUFFER_BYTES, MAX_ROWS, PANEL_BYTES, Blocking, Conve
 from mxtile.cpu.kernels.dequantize import dequantize
 from mxtile.cpu.kernels.finish import Epilogue, finish
 from mxtile.cpu.kernels.mainloop import multiply
+from mxtile.cpu.kernels.massive import add_massive, stage_auto
 from mxtile.cpu.kernels.pack import pack
 from mxtile.cpu.kernels.pairing import Pairing
 from mxtile.cpu.kernels.quantize import Recipe, quantize
@@ -27,22 +28,31 @@ from mxtile.schedule.options import Device
 from mxtile.tensor import PackedTensor, QuantizedTensor
 from mxtile.tensor.parts import row_factors
 
-NO_CONVERSION = Conversion(0, 0, 0, 0)
+NO_CONVERSION = Conversion(quantize=0, stage=0, block=0, whole_rows=0, k=0)
 
 
 @cache
-def conversion(isa: Isa, source: Encoding, target: Encoding, pairing: Pairing | None) -> Conversion:
-    """Quantize rows if the encodings differ, then stage them if there is a pairing."""
-    step = 0
-    if source != target:
-        step = (
-            kernel(quantize, isa, source.element, target, Recipe(row_global=target.global_scale))
-            if target.scale
-            else kernel(dequantize, isa, source, target.element)
-        )
+def _converter(isa: Isa, source: Encoding, target: Encoding) -> int:
+    if source == target:
+        return 0
+    if target.scale:
+        return kernel(quantize, isa, source.element, target, Recipe(row_global=target.global_scale))
+    return kernel(dequantize, isa, source, target.element)
+
+
+def conversion(isa: Isa, source: Encoding, target: Encoding, pairing: Pairing | None, k: int) -> Conversion:
+    """Quantize rows of length `k` if the encodings differ, then stage them if there is a pairing."""
+    if target.massive:
+        return NO_CONVERSION._replace(stage=kernel(stage_auto, isa, source.element, pairing), k=k)
     whole_rows = bool(target.scale) and (target.global_scale or not target.block or GROUP % target.block > 0)
     whole_rows |= bool(pairing and pairing.a_normalised)
-    return Conversion(step, kernel(stage, isa, pairing) if pairing else 0, target.block, int(whole_rows))
+    return Conversion(
+        quantize=_converter(isa, source, target),
+        stage=kernel(stage, isa, pairing) if pairing else 0,
+        block=target.block,
+        whole_rows=int(whole_rows),
+        k=k,
+    )
 
 
 @lru_cache(4096)
@@ -61,8 +71,8 @@ def blocking(pairing: Pairing, k: int, packed: bool) -> Blocking:
         return machine.cache_bytes(2) * 3 // 4 // (values // GROUP * pairing.group_bytes + 4 * TILE)
 
     block, long_block = even(2048 // pairing.value_bytes), even(4096 * 8 // max(pairing.b.element.bits, 8))
-    if pairing.folds and not packed:
-        long_block = block  # such weights fold block by block, so their blocks must not depend on the rows
+    if (pairing.folds or pairing.a.massive) and not packed:
+        long_block = block  # such weights fold and meet massive values block by block, whatever the rows
     return Blocking(max(16, min(rows(block), MAX_ROWS)), block, chunk, rows(long_block) // 2, long_block, short_chunk)
 
 
@@ -134,19 +144,41 @@ def build(
     epilogue = Epilogue(
         totals, out, pairing.row_factors, pairing.column_scales or pairing.b.global_scale, bias, activation, onto
     )
-    width = PANEL if w.shape[-2] > PANEL // 2 else round_up(w.shape[-2], STRIP)
+    height, k = w.shape[-2:]
+    encoding = pairing.b
+    halves = activation.halves if activation else 1
+    width = PANEL if height > PANEL // 2 else round_up(height, STRIP)
     general = kernel(multiply, isa, pairing, False, width)
-    (height, k), encoding, halves, packer = w.shape[-2:], pairing.b, activation.halves if activation else 1, 0
+    packer = 0
     if isinstance(w, PackedTensor):
         zeros_at, codes_at, strip_bytes = accumulate(w.encoding.planes(k))
     else:
         packer = kernel(pack, isa, encoding, w.stored.encoding if w.transposed else None)
         zeros_at, codes_at, strip_bytes = _scratch_strip(encoding, max(blocks.k_block, blocks.long_block))
     return Product(
-        general, kernel(multiply, isa, pairing, True, width) if pairing.folds else general,
-        packer, kernel(finish, isa, epilogue),
-        k, height, halves, 2 if activation and activation.pairs_adjacent else 1, 0, out.size(1),
-        0, 0, halves * ceil_div(height // halves, STRIP), strip_bytes, zeros_at, codes_at,
-        encoding.element.bits, encoding.scale.bits if encoding.scale else 0, encoding.block,
-        int(w.transposed), blocks, NO_ROWS, output,
-    )  # fmt: skip
+        multiply=general,
+        multiply_folded=kernel(multiply, isa, pairing, True, width) if pairing.folds else general,
+        add_massive=kernel(add_massive, isa, pairing) if pairing.a.massive else 0,
+        pack=packer,
+        finish=kernel(finish, isa, epilogue),
+        k=k,
+        height=height,
+        halves=halves,
+        adjacent=2 if activation and activation.pairs_adjacent else 1,
+        column_factors=0,
+        bias_size=bias.size(1) if bias else 0,
+        out_size=out.size(1),
+        strips=0,
+        folds=0,
+        matrix_strips=halves * ceil_div(height // halves, STRIP),
+        strip_bytes=strip_bytes,
+        zeros_at=zeros_at,
+        codes_at=codes_at,
+        code_bits=encoding.element.bits,
+        scale_bits=encoding.scale.bits if encoding.scale else 0,
+        block=encoding.block,
+        transposed=int(w.transposed),
+        blocking=blocks,
+        source=NO_ROWS,
+        output=output,
+    )

@@ -1,5 +1,6 @@
 """The passes that quantize tensors of one shape, and the tensors that they fill."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from math import prod
 
@@ -36,30 +37,46 @@ def kernel_chooses(how: Quantization, shape: tuple[int, ...]) -> bool:
 
 
 def maxima(
-    isa: Isa, source: Rows[int], element: Element, shape: tuple[int, ...], only_finite: bool, epilogue: int = 0
+    isa: Isa,
+    source: Rows[int],
+    element: Element,
+    shape: tuple[int, ...],
+    only_finite: bool,
+    epilogue: int = 0,
+    scaling: Sequence[int] = (),
 ) -> torch.Tensor:
     """Each row's largest magnitude, as float32 [..., N, 1]."""
     out = empty((*shape[:-1], 1), torch.float32)
-    _maxima_pass(isa, element, shape, only_finite, epilogue)(source, operands.plain_at(out.data_ptr(), 4))
+    _maxima_pass(isa, element, shape, only_finite, epilogue)(source, operands.plain_at(out.data_ptr(), 4), scaling)
     return out
 
 
 def quantize_rows(
-    isa: Isa, source: Rows[int], element: Element, shape: tuple[int, ...], how: Quantization, epilogue: int = 0
+    isa: Isa,
+    source: Rows[int],
+    element: Element,
+    shape: tuple[int, ...],
+    how: Quantization,
+    epilogue: int = 0,
+    scaling: Sequence[int] = (),
 ) -> QuantizedTensor:
-    """Scales must be given unless the `kernel_chooses` them, and must then be NaN for blocks that are not finite."""
+    """Scales must be given unless the `kernel_chooses` them, and must then be NaN for blocks that are not finite.
+
+    With an `epilogue` kernel the source holds sums, and `scaling` is that kernel's record.
+    """
     format, given, owners = how.format, how.scales is not None, Owners()
     codes, grid = _planes(format, shape)
     scales = how.scales if given else empty(*grid)
     zero_points = empty(grid[0], torch.int8) if how.asymmetric else how.zero_points
     global_scale, by_row = how.global_scale, None
     if how.lacks_global_scale:
-        global_scale, by_row = empty(shape[:-2], torch.float32), maxima(isa, source, element, shape, True, epilogue)
+        global_scale = empty(shape[:-2], torch.float32)
+        by_row = maxima(isa, source, element, shape, only_finite=True, epilogue=epilogue, scaling=scaling)
         choose = _global_pass(isa, format, shape)
         choose(operands.plain_at(by_row.data_ptr(), 4 * shape[-2]), operands.plain_at(global_scale.data_ptr(), 4))
     q = QuantizedTensor(format, shape, empty(*codes), scales, zero_points, global_scale)
     encode = _pass(isa, element, format, shape, q.encoding, "given" if given else how.rule, how.rounding, epilogue)
-    encode(source, operands.rows_of(q, owners, by_row))
+    encode(source, operands.rows_of(q, owners, by_row), scaling)
     return q
 
 

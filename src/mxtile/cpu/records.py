@@ -37,6 +37,32 @@ class Panel(NamedTuple, Generic[Word]):
     columns: Word
 
 
+class Strips(NamedTuple, Generic[Word]):
+    """Where packing puts a stack of matrices. The addresses of the planes are those of the very first strip."""
+
+    codes: Word
+    scales: Word
+    zeros: Word
+    stride: Word  # bytes between strips
+    folds: Word  # a byte for each strip, which says whether its scales fold
+
+
+class Routes(NamedTuple, Generic[Word]):
+    """Which outputs of experts make up each token's, and with what weights."""
+
+    top_k: Word
+    positions: Word  # int64 [tokens, top_k]: a row of the outputs, or -1 for none
+    weights: Word  # [tokens, top_k]
+
+
+class Scaling(NamedTuple, Generic[Word]):
+    """What an epilogue that runs alone applies to its sums."""
+
+    row_factors: Word
+    column_factors: Word
+    bias: Word
+
+
 class Ahead(NamedTuple, Generic[Word]):
     """Memory to prefetch: runs of `size` bytes."""
 

@@ -41,11 +41,14 @@ def kind() -> str:
 
 
 def run(driver: int, job: int, threads: int) -> None:
-    """Return when up to `threads` threads have each run `driver(job)`."""
+    """Run `driver(job)` on this thread if `threads` is 1, and otherwise on the whole team.
+
+    libgomp ends the threads that a smaller team leaves out, and has to create them again for the next operator.
+    """
     if threads == 1:
         _Driver(driver)(job)
     elif _parallel is not None:
-        _parallel(driver, job, threads, 0)
+        _parallel(driver, job, torch.get_num_threads(), 0)
     else:
         _run_on_pool(driver, job, threads)
 

@@ -65,9 +65,12 @@ FORMATS = {
         Format("fp32", e.FP32),
     )
 }
-# What input_format="auto" takes for integer weights. Blocks of 128 are 7% faster, but on Granite they reach the 0.002
-# nats of KL divergence that "auto" must stay under.
-AUTO_INT8 = replace(FORMATS["int8"], block=(1, 64))
+# What input_format="auto" takes for integer weights. Blocks of 128 are 7% faster, but cost too much accuracy.
+AUTO_INT8 = replace(FORMATS["int8"], name="auto", block=(1, 64))
+# Under "auto", a value is massive if it is over MASSIVE_RATIO times all but MOST_MASSIVE of its block's. A product
+# takes those as they are, and the block's scale is chosen for the others.
+MASSIVE_RATIO = 12.0
+MOST_MASSIVE = 8
 
 
 def get_format(format: str | Format, block: Block | None = None, argument: str = "format") -> Format:

@@ -30,6 +30,7 @@ class Encoding(NamedTuple):
     block: int = 0  # values of a row that share a scale; 0 for all
     zero_points: bool = False
     global_scale: bool = False
+    massive: bool = False  # whether massive values are listed beside the codes, as for the inputs of "auto"
 
     @property
     def integer_bound(self) -> int:

@@ -11,6 +11,7 @@ from mxtile.epilogue import Activation
 from mxtile.formats import Format, get_format
 from mxtile.formats.elements import INT8
 from mxtile.formats.presets import AUTO_INT8
+from mxtile.ops import backends
 from mxtile.tensor import QuantizedTensor
 from mxtile.tensor.dtypes import FLOAT_FORMATS, FLOATS, PLAIN, check_device, check_dtype, check_tensor, dtype_of
 
@@ -51,8 +52,8 @@ def row_format(format: str | Format, name: str) -> Format:
 def resolve_input_format(format: InputFormat, w: QuantizedTensor) -> Format | None:
     """ "auto" is int8 wherever the weights are small integers too, since byte dots are then the faster."""
     if isinstance(format, str) and format == "auto":
-        encoding = w.encoding
-        return AUTO_INT8 if w.device.type == "cpu" and encoding.element.unit and encoding.block % 16 == 0 else None
+        is_cpu = w.device.type == "cpu" and backends.forced() != "triton"  # its interpreter stands in for a GPU
+        return AUTO_INT8 if is_cpu and w.encoding.element.unit and w.encoding.block % 16 == 0 else None
     return None if format is None else row_format(format, "input_format")
 
 

@@ -7,8 +7,8 @@ import torch
 
 from mxtile.formats import Format
 from mxtile.ops.backends import backend
-from mxtile.parallel.wire import Wire
-from mxtile.problems import ExpertWeights
+from mxtile.parallel.wire import Wire, travelling_format
+from mxtile.problems import ExpertWeights, route_dtype
 from mxtile.tensor import QuantizedTensor
 
 
@@ -25,10 +25,11 @@ class Steps:
 
     def __init__(self, weights: ExpertWeights, dtype: torch.dtype, return_format: Format | None) -> None:
         self.dtype, self.device, self.hidden = dtype, weights.down.device, weights.down.shape[1]
-        self.tokens = Wire(weights.input_formats[0], dtype, self.hidden)
-        self.outputs = Wire(return_format, dtype, self.hidden)
+        self._route_dtype = route_dtype(dtype)
+        self.tokens = Wire(travelling_format(weights.input_formats[0]), dtype, self.hidden)
+        self.outputs = Wire(return_format, self._route_dtype, self.hidden)
         self._backend = backend(self.device)
-        self._layer = self._backend.experts(weights, dtype, torch.float32)
+        self._layer = self._backend.experts(weights, self._route_dtype, torch.float32)
         x = torch.zeros(1, self.hidden, dtype=dtype, device=self.device)
         first = x.new_zeros(1, 1, dtype=torch.int64)
         self.combine(self.compute(self.tokens.encode(x), first[0]), first, x[:, :1])
@@ -41,11 +42,14 @@ class Steps:
         if not len(rows):
             return rows.new_empty(0, self.outputs.row_bytes)
         ones = rows.new_ones(len(rows), 1, dtype=torch.float32)
-        return self.outputs.encode(self._layer(self.tokens.decode(rows), experts.unsqueeze(1), ones))
+        tokens = self.tokens.decode(rows)
+        if isinstance(tokens, torch.Tensor):
+            tokens = tokens.to(self._route_dtype)
+        return self.outputs.encode(self._layer(tokens, experts.unsqueeze(1), ones))
 
     def combine(self, rows: torch.Tensor, positions: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         if not len(rows):
             return rows.new_zeros(len(positions), self.hidden, dtype=self.dtype)
         routes = self.outputs.decode(rows)
-        routes = routes.dequantize(self.dtype) if isinstance(routes, QuantizedTensor) else routes.contiguous()
-        return self._backend.combine(routes, positions, weights.float().resolve_neg().contiguous())
+        routes = routes.dequantize(self._route_dtype) if isinstance(routes, QuantizedTensor) else routes.contiguous()
+        return self._backend.combine(routes, positions, weights.float().resolve_neg().contiguous()).to(self.dtype)

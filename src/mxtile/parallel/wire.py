@@ -3,12 +3,18 @@
 import torch
 
 from mxtile.formats import Format
+from mxtile.formats.presets import AUTO_INT8
 from mxtile.formats.strips import round_up
 from mxtile.ops.conversion import quantize
 from mxtile.tensor import QuantizedTensor
 from mxtile.tensor.dtypes import dtype_of
 
 ROUTE_BYTES = 8  # that name a route's token and expert
+
+
+def travelling_format(input_format: Format | None) -> Format | None:
+    """Tokens are quantized before they are sent, except for "auto", whose massive values need rows of any length."""
+    return None if input_format == AUTO_INT8 else input_format
 
 
 class Wire:

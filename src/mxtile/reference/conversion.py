@@ -1,8 +1,10 @@
 """Quantizing and dequantizing. Tensors here have at least two axes, and are not transposed."""
 
 import torch
+import torch.nn.functional as F
 
 from mxtile.formats import Format
+from mxtile.formats.presets import AUTO_INT8, MASSIVE_RATIO, MOST_MASSIVE
 from mxtile.problems import Quantization
 from mxtile.reference import codes, scales
 from mxtile.tensor import QuantizedTensor
@@ -29,6 +31,20 @@ def quantize_rows(x: torch.Tensor, format: Format) -> QuantizedTensor:
         return QuantizedTensor(format, x.shape, x.to(dtype_of(format.element)))
     scale = scales.global_scale(format, x, by_row=True) if format.two_level else None
     return quantize(x, Quantization(format, global_scale=scale))
+
+
+def as_input(x: torch.Tensor, format: Format, dtype: torch.dtype) -> torch.Tensor:
+    """Return the values that a product multiplies, once it has quantized each row of x to its input format."""
+    if format != AUTO_INT8:
+        return dequantize(quantize_rows(x, format), dtype)
+    block = format.block[1]
+    assert block
+    magnitudes = F.pad(x.float().abs(), (0, -x.shape[-1] % block)).unflatten(-1, (-1, block))
+    ordinary = magnitudes.topk(MOST_MASSIVE + 1).values[..., -1:]
+    is_finite = magnitudes.isfinite().all(-1, keepdim=True)
+    is_massive = (is_finite & (magnitudes > ordinary * MASSIVE_RATIO)).flatten(-2)[..., : x.shape[-1]]
+    rest = dequantize(quantize_rows(x.masked_fill(is_massive, 0), format), dtype)
+    return torch.where(is_massive, x.to(dtype), rest)
 
 
 def elements(q: QuantizedTensor) -> torch.Tensor:

@@ -4,8 +4,8 @@ from functools import partial
 
 import torch
 
-from mxtile.problems import ExpertWeights, FusedLayer, bad_id
-from mxtile.reference.conversion import quantize_rows
+from mxtile.problems import ExpertWeights, FusedLayer, bad_id, route_dtype
+from mxtile.reference.conversion import as_input
 from mxtile.reference.products import activate, values
 from mxtile.tensor import QuantizedTensor
 
@@ -21,7 +21,7 @@ def _expert(w: ExpertWeights, index: int, x: torch.Tensor) -> torch.Tensor:
         (w.down, w.down_bias, None, w.input_formats[1]),
     ):
         matrix = values(matrices[index])
-        sums = (values(quantize_rows(x, format)) if format else x.to(matrix.dtype)) @ matrix.mT
+        sums = (as_input(x, format, matrix.dtype) if format else x.to(matrix.dtype)) @ matrix.mT
         x = activate(sums if bias is None else sums + bias[index], activation).float()
     return x
 
@@ -36,12 +36,12 @@ def _layer(
     if len(wrong):
         raise bad_id(ids, int(wrong[0]), count)
     used = (ids >= 0) & (ids < count)
-    routes = x.new_zeros(*ids.shape, x.shape[1], dtype=dtype)
+    routes = x.new_zeros(*ids.shape, x.shape[1], dtype=route_dtype(dtype))
     for index in ids[used].unique().tolist():
         tokens, slots = torch.where(ids == index)
-        routes[tokens, slots] = _expert(w, index, x[tokens]).to(dtype)
+        routes[tokens, slots] = _expert(w, index, x[tokens]).to(routes.dtype)
     positions = torch.arange(ids.numel(), device=ids.device).view(ids.shape)
-    return combine(routes.flatten(0, 1), torch.where(used, positions, -1), weights)
+    return combine(routes.flatten(0, 1), torch.where(used, positions, -1), weights).to(dtype)
 
 
 def combine(routes: torch.Tensor, positions: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ from mxtile.epilogue import Activation, Math
 from mxtile.formats import Format
 from mxtile.formats.elements import INT8
 from mxtile.problems import Finish, Linear, Matmul, Quantization
-from mxtile.reference.conversion import dequantize, elements, quantize, quantize_rows
+from mxtile.reference.conversion import as_input, dequantize, elements, quantize, quantize_rows
 from mxtile.tensor import QuantizedTensor
 from mxtile.tensor.dtypes import FLOAT_FORMATS
 
@@ -102,12 +102,13 @@ def matmul(p: Matmul) -> torch.Tensor | QuantizedTensor:
     dtype = how.out if isinstance(how.out, torch.dtype) else torch.float32
     shape = p.rows, how.columns(p.w.shape[-2])
     out = torch.zeros(shape, dtype=dtype, device=a.device) if how.onto is None else how.onto
-    if p.input_format:
-        a = quantize_rows(values(a).float(), p.input_format)
     exact, late = dtype == torch.int32, how.bias is not None and how.bias.dtype == torch.int32
     for a_index, rows, out_rows, w_index, bias_row in _runs(p):
         left, right = _matrix(a, a_index), _matrix(p.w, w_index)
-        sums = values(left, not (exact or late))[rows] @ values(right, not (exact or late)).mT
+        inputs = values(left, not (exact or late))[rows]
+        if p.input_format:
+            inputs = as_input(inputs.float(), p.input_format, inputs.dtype)
+        sums = inputs @ values(right, not (exact or late)).mT
         by_row, by_column = (_row_scales(left)[rows], _row_scales(right)) if late and not exact else (None, None)
         bias = how.bias[bias_row] if how.bias is not None and how.bias.ndim > 1 else how.bias
         onto = None if how.onto is None else out[out_rows]

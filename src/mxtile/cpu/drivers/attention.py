@@ -2,13 +2,13 @@
 
 from mxtile.cpu.block_jobs import Attention
 from mxtile.cpu.drivers.native import add, call, read
-from mxtile.cpu.jobs import CLAIMED, JOB
+from mxtile.cpu.jobs import CLAIMED
 
 
-def work(base: int) -> None:
-    job = read(Attention, base + JOB)
+def work(counters: int, address: int, scratch: int, rows: int, thread: int, threads: int) -> None:
+    job = read(Attention, address)
     while True:
-        item = add(base + CLAIMED, 1)
+        item = add(counters + CLAIMED, 1)
         if item >= job.item_count:
             return
-        call(job.kernel, item, job)
+        call(job.kernel, item, job, scratch)

@@ -5,12 +5,9 @@ from mxtile.cpu.drivers.tile import accumulate, convert, finish, k_block, moved,
 from mxtile.cpu.jobs import (
     CLOSING,
     FINISHED,
-    HEADER,
-    JOB,
     PREPARING,
     READY,
     TABLE,
-    THREADS,
     TOTALS,
     Group,
     MatmulJob,
@@ -25,54 +22,56 @@ from mxtile.schedule.tiles import count, item_count, place, region
 _GROUP = 8 * len(Group._fields)
 
 
-def work(base: int) -> None:
-    job = read(MatmulJob, base + JOB)
+def work(counters: int, address: int, scratch: int, rows: int, thread: int, threads: int) -> None:
+    job = read(MatmulJob, address)
     s = read(Setup, job.setup)
-    t, wave, me = s.tiling, job.wave, add(base + THREADS, 1)
-    own = base + s.threads + me * s.thread_bytes
+    t = s.tiling
+    wave = job.wave
+    own = scratch + s.threads + thread * s.thread_bytes
 
     batch = batch_rows(t.k)
     preparations = 1 + (ceil_div(s.m, batch) if s.staged and wave.start == 0 else 0)
-    item = add(base + PREPARING, 1)
+    item = add(counters + PREPARING, 1)
     while item < preparations:
         if item == 0:
-            clear(base + HEADER, 64 * s.counters)
+            clear(scratch, 64 * s.counters)
         else:
             row = (item - 1) * batch
-            target = plain(base + s.staged, s.staged_bytes, row, 0)
+            target = plain(scratch + s.staged, s.staged_bytes, row, 0)
             convert(s.input, min(batch, s.m - row), t.k, moved(job.a, row, 0), target, own)
-        add(base + READY, 1)
-        item = add(base + PREPARING, 1)
-    wait(base + READY, preparations, s.relax)
+        add(counters + READY, 1)
+        item = add(counters + PREPARING, 1)
+    wait(counters + READY, preparations, s.relax)
 
     # A thread takes its own worker's items in order, then helps with the others'.
     done = 0
     for turn in range(t.workers):
-        worker = (me + turn) % t.workers
-        queue, first = base + HEADER + 64 * worker, wave.start + worker
+        worker = (thread + turn) % t.workers
+        queue = scratch + 64 * worker
+        first = wave.start + worker
         while first + peek(queue) * t.workers < wave.stop:
             item = first + add(queue, 1) * t.workers
             if item < wave.stop:
-                then = _weights_of(base, item + t.workers) if item + t.workers < wave.stop else nothing(own)
-                _item(base, item, then, own)
+                then = _weights_of(address, item + t.workers) if item + t.workers < wave.stop else nothing(own)
+                _item(address, scratch, item, then, own)
                 done += 1
 
     output = read(Product, job.product).output
     if output.whole_rows and wave.stop == item_count(t):
-        add(base + FINISHED, done)
+        add(counters + FINISHED, done)
         batch = batch_rows(t.n)
-        row = add(base + CLOSING, batch)
-        while row < s.rows:
-            wait(base + FINISHED, wave.stop - wave.start, s.relax)
-            floats = plain(base + s.floats, 4 * round_up(t.n, 16), row, 0)
-            convert(output, min(batch, s.rows - row), t.n, floats, moved(job.out, row, 0), own)
-            row = add(base + CLOSING, batch)
+        row = add(counters + CLOSING, batch)
+        while row < rows:
+            wait(counters + FINISHED, wave.stop - wave.start, s.relax)
+            floats = plain(scratch + s.floats, 4 * round_up(t.n, 16), row, 0)
+            convert(output, min(batch, rows - row), t.n, floats, moved(job.out, row, 0), own)
+            row = add(counters + CLOSING, batch)
 
 
 @native
-def _locate(base: int, item: int) -> tuple[Group, int, int, tuple[int, int, int, int, int, int, int]]:
+def _locate(address: int, item: int) -> tuple[Group, int, int, tuple[int, int, int, int, int, int, int]]:
     """An item's group, tile, part and region."""
-    job = read(MatmulJob, base + JOB)
+    job = read(MatmulJob, address)
     s = read(Setup, job.setup)
     t, zero = s.tiling, item * 0
     tile, part = place(t, item, count(s.m, t.tile_m))
@@ -87,9 +86,9 @@ def _locate(base: int, item: int) -> tuple[Group, int, int, tuple[int, int, int,
 
 
 @native
-def _weights_of(base: int, item: int) -> Ahead[int]:
-    group, _, _, (_, _, rows, column, _, k, depth) = _locate(base, item)
-    product = read(MatmulJob, base + JOB).product
+def _weights_of(address: int, item: int) -> Ahead[int]:
+    group, _, _, (_, _, rows, column, _, k, depth) = _locate(address, item)
+    product = read(MatmulJob, address).product
     return panel_memory(product, group.matrix, rows, item * 0, column, k, k + depth)
 
 
@@ -100,18 +99,18 @@ def _point(own: int, rows: int, first: int, stride: int) -> None:
 
 
 @native
-def _item(base: int, item: int, then: Ahead[int], own: int) -> None:
-    job = read(MatmulJob, base + JOB)
+def _item(address: int, scratch: int, item: int, then: Ahead[int], own: int) -> None:
+    job = read(MatmulJob, address)
     s = read(Setup, job.setup)
     t, p = s.tiling, read(Product, job.product)
-    group, tile, part, (_, row, rows, column, columns, start, depth) = _locate(base, item)
+    group, tile, part, (_, row, rows, column, columns, start, depth) = _locate(address, item)
     if rows == 0 or columns == 0:
         return
     slot = tile - job.wave.first_cut
     split = t.parts_k > 1 and slot >= 0
-    first_part = base + s.partials + slot * t.parts_k * s.partial_bytes
+    first_part = scratch + s.partials + slot * t.parts_k * s.partial_bytes
     totals = first_part + part * s.partial_bytes if split else own + TOTALS
-    staged = base + s.staged + (group.a_row + row) * s.staged_bytes if s.staged else own + s.own_staged
+    staged = scratch + s.staged + (group.a_row + row) * s.staged_bytes if s.staged else own + s.own_staged
 
     clear(totals, rows * TOTALS_STRIDE)
     _point(own, rows, staged, s.staged_bytes)
@@ -126,12 +125,12 @@ def _item(base: int, item: int, then: Ahead[int], own: int) -> None:
 
     if split:
         # Whoever finishes a tile's last part sums them all, in ascending K. So nobody waits.
-        if add(base + HEADER + 64 * (t.workers + slot), 1) < t.parts_k - 1:
+        if add(scratch + 64 * (t.workers + slot), 1) < t.parts_k - 1:
             return
         totals, width = first_part, columns * p.adjacent if p.halves == 1 else TILE
         for later in range(first_part + s.partial_bytes, first_part + t.parts_k * s.partial_bytes, s.partial_bytes):
             call(s.add, rows, width, Accumulators(later, TOTALS_STRIDE, 0, 0, 0, 0, 0), totals, TOTALS_STRIDE)
     row += group.out_row
-    floats = plain(base + s.floats, 4 * round_up(t.n, 16), row, 0)
+    floats = plain(scratch + s.floats, 4 * round_up(t.n, 16), row, 0)
     bias = job.bias + 4 * group.bias_row * p.height
     finish(job.product, group.matrix, bias, rows, column, columns, totals, moved(job.out, row, 0), floats, own)

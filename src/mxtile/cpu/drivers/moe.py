@@ -6,12 +6,10 @@ from mxtile.cpu.jobs import (
     CLAIMED,
     CLOSING,
     FINISHED,
-    JOB,
     PREPARING,
     READY,
     RESULT,
     TABLE,
-    THREADS,
     TOTALS,
     Layer,
     MoeJob,
@@ -21,86 +19,94 @@ from mxtile.cpu.jobs import (
     batch_rows,
     moe_scratch,
 )
-from mxtile.cpu.records import TOTALS_STRIDE, Ahead, Rows
+from mxtile.cpu.records import TOTALS_STRIDE, Ahead, Routes, Rows
 from mxtile.formats.strips import ceil_div
 from mxtile.schedule.tiles import count, region
 
 _RUN = 64  # bytes between Run records
 _CLAIM = 8  # the most tiles claimed at once
 _TILES = RESULT + 8  # how many there are in all
+_ROUTES = RESULT + 16  # the record for the combine
 
 
-def work(base: int) -> None:
-    job = read(MoeJob, base + JOB)
+def work(counters: int, address: int, scratch: int, tokens: int, thread: int, threads: int) -> None:
+    job = read(MoeJob, address)
     layer = read(Layer, job.layer)
-    at = moe_scratch(base, layer, job.threads, job.tokens, job.top_k)
-    own = at.threads + add(base + THREADS, 1) * layer.thread_bytes
+    at = moe_scratch(scratch, layer, threads, tokens, job.top_k)
+    own = at.threads + thread * layer.thread_bytes
     hidden = layer.second.n
 
     # Item 0 sorts the routes while the others quantize each token, once.
     batch = batch_rows(hidden)
-    preparations = 1 + ceil_div(job.tokens, batch)
-    item = add(base + PREPARING, 1)
+    preparations = 1 + ceil_div(tokens, batch)
+    item = add(counters + PREPARING, 1)
     while item < preparations:
         if item == 0:
-            if _sort(base, job, layer.experts, at):
-                write(base + _TILES, _deal(job, at))
+            if _sort(counters, job, tokens, layer.experts, at):
+                write(counters + _TILES, _deal(job.layer, threads, at))
+                weights = job.weights + job.first * job.top_k * layer.weight_bytes
+                write(counters + _ROUTES, Routes(top_k=job.top_k, positions=at.positions, weights=weights))
         else:
             token = (item - 1) * batch
-            rows, target = min(batch, job.tokens - token), plain(at.x, layer.x_bytes, token, 0)
+            rows = min(batch, tokens - token)
+            target = plain(at.x, layer.x_bytes, token, 0)
             if job.quantized:
                 call(layer.input.stage, rows, hidden, moved(read(Rows, job.x), job.first + token, 0), target)
             else:
                 convert(layer.input, rows, hidden, plain(job.x, layer.token_bytes, job.first + token, 0), target, own)
-        add(base + READY, 1)
-        item = add(base + PREPARING, 1)
-    wait(base + READY, preparations, layer.relax)
-    if word(base + RESULT):
+        add(counters + READY, 1)
+        item = add(counters + PREPARING, 1)
+    wait(counters + READY, preparations, layer.relax)
+    if word(counters + RESULT):
         return
 
-    tiles, run, done = word(base + _TILES), at.runs, 0
-    item, stop = _claim(base, tiles, job.threads)
+    tiles = word(counters + _TILES)
+    run = at.runs
+    done = 0
+    item, stop = _claim(counters, tiles, threads)
     while item < tiles:
         while item >= word(run):
             run += _RUN
         # Knowing the next tile lets this one prefetch its weights. At the very end, claiming early would idle others.
-        following, then = item + 1, nothing(own)
-        if following == stop and tiles - item > job.threads:
-            following, stop = _claim(base, tiles - stop, job.threads)
+        following = item + 1
+        then = nothing(own)
+        if following == stop and tiles - item > threads:
+            following, stop = _claim(counters, tiles - stop, threads)
         if following < min(stop, tiles):
             then = _weights_of(job.layer, run, following)
         _tile(job.layer, at, run, item, then, own)
-        item, done = following, done + 1
+        done += 1
+        item = following
         if item == stop:
-            item, stop = _claim(base, tiles - stop, job.threads)
-    add(base + FINISHED, done)
+            item, stop = _claim(counters, tiles - stop, threads)
+    add(counters + FINISHED, done)
 
     batch = batch_rows(hidden * job.top_k)
-    weights, out = job.weights + job.first * job.top_k * layer.weight_bytes, job.out + job.first * layer.token_bytes
-    token = add(base + CLOSING, batch)
-    while token < job.tokens:
-        wait(base + FINISHED, tiles, layer.relax)
-        stop = min(token + batch, job.tokens)
-        call(layer.combine, token, stop, job.top_k, hidden, at.positions, weights, at.y, layer.y_bytes, out)
-        token = add(base + CLOSING, batch)
+    outputs = plain(at.y, layer.y_bytes, 0, 0)
+    token = add(counters + CLOSING, batch)
+    while token < tokens:
+        wait(counters + FINISHED, tiles, layer.relax)
+        target = plain(job.out + job.first * layer.token_bytes, layer.token_bytes, token, 0)
+        call(layer.combine, min(batch, tokens - token), hidden, outputs, target, counters + _ROUTES)
+        token = add(counters + CLOSING, batch)
 
 
 @native
-def _claim(base: int, left: int, threads: int) -> tuple[int, int]:
+def _claim(counters: int, left: int, threads: int) -> tuple[int, int]:
     """Several tiles while many are left, which keeps an expert's rows in one core's cache and the counter quiet."""
     size = max(1, min(left // (3 * threads), _CLAIM))
-    start = add(base + CLAIMED, size)
+    start = add(counters + CLAIMED, size)
     return start, start + size
 
 
 @native
-def _sort(base: int, job: MoeJob, experts: int, at: MoeScratch) -> bool:
+def _sort(counters: int, job: MoeJob, tokens: int, experts: int, at: MoeScratch) -> bool:
     """Give each route a row, expert by expert. An id out of range leaves its slot, plus one, as the job's result."""
     clear(at.ends, 8 * (experts + 1))
-    for slot in range(job.tokens * job.top_k):
+    for slot in range(tokens * job.top_k):
         expert = word(job.ids + 8 * (job.first * job.top_k + slot))
         if expert < -1 or expert > experts:
-            write(base + RESULT, slot + 1)
+            write(counters + RESULT, slot + 1)
             return False
         if expert == experts:
             expert = -1
@@ -111,7 +117,7 @@ def _sort(base: int, job: MoeJob, experts: int, at: MoeScratch) -> bool:
         rows = word(at.ends + 8 * (expert + 1))
         write(at.ends + 8 * expert, start)
         start += rows
-    for token in range(job.tokens):
+    for token in range(tokens):
         for slot in range(token * job.top_k, (token + 1) * job.top_k):
             expert = word(at.positions + 8 * slot)
             if expert >= 0:
@@ -123,12 +129,12 @@ def _sort(base: int, job: MoeJob, experts: int, at: MoeScratch) -> bool:
 
 
 @native
-def _deal(job: MoeJob, at: MoeScratch) -> int:
+def _deal(address: int, threads: int, at: MoeScratch) -> int:
     """Order the experts' products into runs of tiles, and count the tiles.
 
     An expert's second product follows its first at a distance, so that it rarely has to wait.
     """
-    layer = read(Layer, job.layer)
+    layer = read(Layer, address)
     tiles, row, counters, run, oldest = 0, 0, at.counters, at.runs, at.runs
     for expert in range(layer.experts + 1):
         last = expert == layer.experts
@@ -142,7 +148,7 @@ def _deal(job: MoeJob, at: MoeScratch) -> int:
         while oldest < run:
             first = read(Run, oldest)
             if not first.second:
-                if not last and tiles - first.stop < 2 * _CLAIM * (job.threads - 1):
+                if not last and tiles - first.stop < 2 * _CLAIM * (threads - 1):
                     break
                 stop = tiles + count(first.rows, layer.first.tile_m) * count(layer.second.n, layer.second.tile_n)
                 write(run, Run(stop, tiles, 1, first.expert, first.row, first.rows, first.counters))

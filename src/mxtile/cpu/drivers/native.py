@@ -23,16 +23,18 @@ def native(function: F) -> F:
     return register_jitable(**_OPTIONS)(function)
 
 
-def to_ir(work: Callable[[int], None], entry: str) -> str:
-    """A module whose `entry` calls `work`. Numba's own wrapper reports errors to Python, which no driver raises."""
-    compiled = numba.cfunc(types.void(types.int64), **_OPTIONS)(work)
+def to_ir(work: Callable[..., None], entry: str) -> str:
+    """Return a module whose `entry` calls `work`. Numba's own wrapper reports errors, which no driver raises."""
+    names = list(inspect.signature(work).parameters)
+    compiled = numba.cfunc(types.void(*[types.int64] * len(names)), **_OPTIONS)(work)
     inner = compiled.native_name.removeprefix("cfunc.")
+    words = ", ".join(f"i64 %{name}" for name in names)
     return f"""{compiled.inspect_llvm()}
-        define void @{entry}(i64 %job) {{
-            %result = alloca ptr
-            %error = alloca ptr
-            call i32 @"{inner}"(ptr %result, ptr %error, i64 %job)
-            ret void
+        define i64 @{entry}({words}) {{
+            %.result = alloca ptr
+            %.error = alloca ptr
+            call i32 @"{inner}"(ptr %.result, ptr %.error, {words})
+            ret i64 0
         }}"""
 
 
@@ -128,11 +130,17 @@ pause = _primitive(types.void, 1, _pause)
 
 
 @native
+def back_off(spins: int, relax: int) -> int:
+    """Pause once, and count it. After many, `relax` yields the core, in case the awaited thread needs it."""
+    pause(spins)
+    if spins > 4096 and relax:
+        call(relax, spins)
+    return spins + 1
+
+
+@native
 def wait(counter: int, target: int, relax: int) -> None:
-    """Spin until a counter reaches its target. `relax` yields the core, in case the awaited thread needs it."""
-    spins = 0
+    """Spin until a counter reaches its target."""
+    spins = counter * 0  # a literal would be another type to Numba
     while peek(counter) < target:
-        pause(spins)
-        spins += 1
-        if spins > 4096 and relax:
-            call(relax, spins)
+        spins = back_off(spins, relax)

@@ -33,7 +33,7 @@ def moved(r: Rows[int], row: int, column: int) -> Rows[int]:
 @native
 def convert(c: Conversion, rows: int, columns: int, source: Rows[int], target: Rows[int], own: int) -> None:
     if not (c.quantize and c.stage):
-        call(c.quantize + c.stage, rows, columns, source, target)
+        call(c.quantize + c.stage, rows, columns, source, target, c.k)
         return
     batch, stride = batch_rows(columns), 4 * round_up(columns, 16)
     codes, blocks = own + SPARE, ceil_div(columns, c.block) if c.block else 1
@@ -135,6 +135,9 @@ def accumulate(
             sums = totals + 4 * (half * TILE // 2 + offset * p.adjacent)
             kernel = p.multiply_folded if folds else p.multiply
             call(kernel, rows, own + TABLE, panel, k, round_up(stop, K_ALIGN), chunk, sums, own + BUFFER, ahead)
+            # The blocks of packed weights depend on the rows, and the order of a row's terms must not.
+            if p.add_massive and (stop == last or not p.strips):
+                call(p.add_massive, rows, own + TABLE, panel, p.k, 0 if p.strips else k, stop, sums)
 
 
 @native
@@ -156,7 +159,8 @@ def finish(
         copy_float(own + FACTORS + 4 * r, word(own + TABLE + 8 * r))
     first = column * p.adjacent
     factors = p.column_factors + 4 * (matrix * p.height + first)
-    tile = Accumulators(totals, TOTALS_STRIDE, TILE // 2, p.height // 2, own + FACTORS, factors, bias + 4 * first)
+    bias += p.bias_size * first
+    tile = Accumulators(totals, TOTALS_STRIDE, TILE // 2, p.height // 2, own + FACTORS, factors, bias)
     target = moved(floats if p.output.whole_rows else out, 0, column)
     converts = (p.output.quantize or p.output.stage) and not p.output.whole_rows
     direct = plain(own + FLOATS, 4 * TILE, 0, 0) if converts else target

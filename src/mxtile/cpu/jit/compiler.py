@@ -106,7 +106,7 @@ def kernel(emitter: Emitter, isa: Any, *constants: Hashable) -> int:
 
 
 def driver(name: str, isa: Any) -> int:
-    """The address of the function that each thread of a team runs: `work(job)` in the module `drivers.<name>`."""
+    """Return the address of the function `work` in the module `drivers.<name>`."""
 
     def build() -> str:
         native, module = (import_module(f"mxtile.cpu.drivers.{module}") for module in ("native", name))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 
@@ -53,6 +53,10 @@ class Pointer:
     def follow(self) -> Pointer:
         """The address stored at this address."""
         return Pointer(BUILDER.get().load(self.ir, align=8, typ=POINTER))
+
+    def read(self, record: Any) -> Any:
+        """Return the NamedTuple of 64-bit words that is stored at this address."""
+        return record(*((self + 8 * field).load(I64) for field in range(len(record._fields))))
 
     def gather(self, type: Type, indices: Value) -> Value:
         """Items of an array, by lane. Hardware gathers are no faster than this on most processors."""
@@ -132,6 +136,17 @@ def loop(start: Index, stop: Index, step: Index = 1, never_empty: bool = False) 
     yield i
     counter.value = i + step
     builder.cbranch((counter.value < stop).ir, body, end)
+    builder.position_at_end(end)
+
+
+def repeat() -> Iterator[Callable[[Value], object]]:
+    """`for again in repeat()` emits a loop that runs at least once. Its body ends with `again(condition)`."""
+    builder = BUILDER.get()
+    body = builder.append_basic_block()
+    end = builder.append_basic_block()
+    builder.branch(body)
+    builder.position_at_end(body)
+    yield lambda condition: builder.cbranch(condition.ir, body, end)
     builder.position_at_end(end)
 
 

@@ -198,6 +198,10 @@ class Value:
         signature = ir.FunctionType(self.ir.type, [self.ir.type])
         return Value(BUILDER.get().asm(signature, "", f"={register},0", [self.ir], ordered), self.type, self.lanes)
 
+    def lowest_bit(self) -> Value:
+        """Return the position of the lowest bit that is set in an integer that is not zero."""
+        return intrinsic(f"llvm.cttz.{self.suffix}", self.type, self.lanes, self, BOOL(1))
+
     def reduce(self, name: str) -> Value:
         """Combine integer lanes by "add", "umax", "or" and so on."""
         return intrinsic(f"llvm.vector.reduce.{name}.{self.suffix}", self.type, 0, self)

@@ -37,14 +37,14 @@ def _sums(vectors: list[Value]) -> Value:
     return vectors[0]
 
 
-def attend_one(isa: Isa, heads: Heads, item: Value, job: Attention[Value]) -> None:
+def attend_one(isa: Isa, heads: Heads, item: Value, job: Attention[Value], scratch: Pointer) -> None:
     """An item is one head of keys in one sequence. Its group of queries shares each pass over the cache."""
     head_bytes, length = heads.element.size(heads.width), job.past + 1
     keys, values = (at(cache) + item * job.room * head_bytes for cache in (job.keys, job.values))
     queries, totals = at(job.queries) + item * (heads.group * head_bytes), stack(4 * heads.group * heads.width)
 
     def scores(member: Value, key: Value) -> Pointer:
-        return at(job.scores) + ((item * heads.group + member) * job.room + key) * 4
+        return scratch + ((item * heads.group + member) * job.room + key) * 4
 
     for key in loop(0, length, KEY_ALIGN):
         prefetch(values + key * head_bytes, KEY_ALIGN * head_bytes)

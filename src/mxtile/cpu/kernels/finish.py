@@ -7,7 +7,7 @@ from mxtile.cpu.jit.flow import Pointer, at, loop, sweep
 from mxtile.cpu.jit.vector import F32, F64, I32, Value
 from mxtile.cpu.kernels import functions, numerics
 from mxtile.cpu.kernels.rows import less, load, load_floats, prefetch, store, wide
-from mxtile.cpu.records import Accumulators, Rows
+from mxtile.cpu.records import Accumulators, Rows, Scaling
 from mxtile.epilogue import Activation
 from mxtile.formats.elements import FP32, INT32, Element
 
@@ -18,7 +18,7 @@ class Epilogue:
     out: Element
     row_factors: bool = False
     column_factors: bool = False
-    bias: Element | None = None  # INT32 is added before the factors, FP32 after
+    bias: Element | None = None  # INT32 is added before the factors, a float after
     activation: Activation | None = None
     accumulate: bool = False  # onto what the output holds
     prefetches: bool = False  # whether to prefetch the next row, for sums that come from memory
@@ -32,10 +32,20 @@ def finish(
         sweep(0, columns, wide(isa), _Row(isa, epilogue, tile, r, out + r * stride).write)
 
 
-def finish_rows(isa: Isa, epilogue: Epilogue, rows: Value, columns: Value, sums: Rows[Value], out: Rows[Value]) -> None:
-    """The epilogue alone, converting whole rows. Their `scales` are the column factors, their `zeros` the bias."""
-    totals, factors = sums.codes + sums.row * sums.stride, sums.factors + sums.row * 4
-    tile = Accumulators(totals, sums.stride, columns, columns, factors, sums.scales, sums.zeros)
+def finish_rows(
+    isa: Isa, epilogue: Epilogue, rows: Value, columns: Value, sums: Rows[Value], out: Rows[Value], details: Pointer
+) -> None:
+    """Run the epilogue alone, on whole rows. `details` is a Scaling record."""
+    scaling: Scaling[Value] = details.read(Scaling)
+    tile = Accumulators(
+        totals=sums.codes + sums.row * sums.stride,
+        stride=sums.stride,
+        second_totals=columns,
+        second_column=columns,
+        row_factors=scaling.row_factors + sums.row * 4,
+        column_factors=scaling.column_factors,
+        bias=scaling.bias,
+    )
     finish(isa, epilogue, rows, columns, tile, at(out.codes) + out.row * out.stride, out.stride)
 
 
@@ -72,7 +82,8 @@ class _Row:
 
     def _scaled(self, position: Value, column: Value, count: Value | None) -> Value:
         isa, epilogue = self.isa, self.epilogue
-        source, bias = self.totals + position * epilogue.totals.size(1), at(self.tile.bias) + column * 4
+        source = self.totals + position * epilogue.totals.size(1)
+        bias = at(self.tile.bias) + column * (epilogue.bias or FP32).size(1)
         if epilogue.prefetches:
             prefetch(source + self.tile.stride, epilogue.totals.size(self.lanes))
         x = load_floats(isa, epilogue.totals, source, count, self.lanes)
@@ -83,4 +94,6 @@ class _Row:
         if epilogue.column_factors:
             factor *= load(isa, at(self.tile.column_factors) + column * 4, F32, self.lanes, count)
         x *= factor
-        return x + load(isa, bias, F32, self.lanes, count) if epilogue.bias == FP32 else x
+        if epilogue.bias is None or epilogue.bias == INT32:
+            return x
+        return x + load_floats(isa, epilogue.bias, bias, count, self.lanes)

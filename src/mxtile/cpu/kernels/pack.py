@@ -9,7 +9,7 @@ from mxtile.cpu.kernels.microkernel import Prefetcher
 from mxtile.cpu.kernels.pairing import FOLDED_FP4, fold_span
 from mxtile.cpu.kernels.rows import Row, load
 from mxtile.cpu.kernels.weights import largest_exponent
-from mxtile.cpu.records import GROUP, Ahead, Panel, Rows
+from mxtile.cpu.records import GROUP, Ahead, Panel, Rows, Strips
 from mxtile.formats.elements import Minifloat
 from mxtile.formats.strips import K_ALIGN, LINE, STRIP, Encoding
 
@@ -50,20 +50,28 @@ def pack(
 
 
 def pack_strips(
-    isa: Isa, encoding: Encoding, rows: Value, columns: Value, source: Rows[Value], target: Rows[Value]
+    isa: Isa,
+    encoding: Encoding,
+    rows: Value,
+    columns: Value,
+    source: Rows[Value],
+    target: Rows[Value],
+    details: Pointer,
 ) -> None:
-    """Whole rows, from the start of a strip. Each `height` rows of the target start a new one.
+    """Pack whole rows, from the start of a strip, into the Strips that `details` describes.
 
-    The target has the planes of the very first strip, the bytes between strips, and as `factors` the marks of folding.
+    The target only counts rows: each `height` of them start a new strip.
     """
+    strips: Strips[Value] = details.read(Strips)
     first = target.row // target.height * ((target.height + STRIP - 1) // STRIP) + target.row % target.height // STRIP
     for r in loop(0, rows, STRIP):
-        strip, row = first + r // STRIP, source.row + r
-        codes, scales, zeros = (plane + strip * target.stride for plane in (target.codes, target.scales, target.zeros))
-        panel = Panel(codes, scales, zeros, target.stride, minimum(rows - r, STRIP))
+        strip = first + r // STRIP
+        row = source.row + r
+        codes, scales, zeros = (plane + strip * strips.stride for plane in (strips.codes, strips.scales, strips.zeros))
+        panel = Panel(codes, scales, zeros, strips.stride, minimum(rows - r, STRIP))
         ahead = Ahead(source.codes + (row + STRIP) * source.stride, source.stride, source.stride, index(STRIP))
         folds = pack(isa, encoding, None, source._replace(row=row), columns, index(0), columns, panel, ahead)
-        (at(target.factors) + strip).store(folds.to(U8))
+        (at(strips.folds) + strip).store(folds.to(U8))
 
 
 def _locator(isa: Isa, encoding: Encoding, source: Rows[Value], plane: str) -> Callable[[Value], Pointer]:

@@ -3,17 +3,23 @@
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from math import gcd
+from typing import TypeVar
 
 from mxtile.cpu.isa import Isa
 from mxtile.cpu.isa.cores import FLOAT_FMA, HALVES_STEP, SHORT_DOT, Core
+from mxtile.cpu.jit.vector import Value
 from mxtile.cpu.kernels.numerics import float16_shortfall
 from mxtile.cpu.records import GROUP
 from mxtile.formats.elements import BF16, E8M0, Minifloat
+from mxtile.formats.presets import MOST_MASSIVE
 from mxtile.formats.strips import Encoding, ceil_div, round_up
 
 FOLD_BITS = 3
 FOLDED_FP4 = 8, 131  # the E8M0 bytes at which lowering a sum's exponent can neither underflow nor need to raise it
 ROW_HEADER = 8  # a staged row starts with its float32 factor
+POSITIONS_AT = 4 * MOST_MASSIVE  # a list of massive values has them as float32, then their positions as bytes
+LIST_BYTES = POSITIONS_AT + MOST_MASSIVE
+Length = TypeVar("Length", int, Value)
 
 
 def fold_span(weights: Encoding) -> int:
@@ -37,7 +43,8 @@ class Pairing:
     wait for the epilogue. The float32 core multiplies dequantized values instead, so it takes any block shape.
 
     A staged row of `a` is a header, then a record for every `a_step` values: those values in the order that decoding
-    yields the weights, their scale, and for unsigned weights the terms that cancel their offset.
+    yields the weights, their scale, and for unsigned weights the terms that cancel their offset. If massive values
+    are kept apart, a byte for each record then counts them, and a list for each record holds them.
     """
 
     a: Encoding
@@ -140,9 +147,18 @@ class Pairing:
     def value_at(self, i: int) -> int:
         return i // self.a_step * self.record_bytes + i % self.a_step * self.value_bytes
 
+    def counts_at(self, k: Length) -> Length:
+        """Return where the records of a row of length `k` end, which is where its counts of massive values start."""
+        return (k + (GROUP - 1)) // GROUP * self.group_bytes + ROW_HEADER
+
+    def lists_at(self, k: Length) -> Length:
+        """Return where the lists of massive values start."""
+        return self.counts_at(k) + (k + (GROUP - 1)) // GROUP * (GROUP // self.a_step)
+
     def row_bytes(self, k: int) -> int:
         """An odd number of cache lines, so that rows spread over the cache's sets."""
-        return round_up(ROW_HEADER + ceil_div(k, GROUP) * self.group_bytes, 64) | 64
+        size = self.lists_at(k) + ceil_div(k, self.a_step) * LIST_BYTES if self.a.massive else self.counts_at(k)
+        return round_up(size, 64) | 64
 
 
 def _core(isa: Isa, a: Encoding, b: Encoding) -> Core:

@@ -72,7 +72,8 @@ def best_neighbour(
 
     best = Variable(floor)
     with when(floor < 255, likely=True):
-        sweep(start, length, _PIECE, piece)
+        # A length that is short of the caller's vector may still be several of these pieces.
+        sweep(start, length.lanes if isinstance(length, Short) else length, _PIECE, piece)
         least, *others = (total.value.reduce("add") for total in totals)
         for byte, error in zip(candidates[1:], others):
             best.value, least = where(error < least, byte.to(U8), best.value), minimum(error, least)

@@ -1,8 +1,10 @@
 """Inputs, plain or quantized, to the staged rows that the main loop broadcasts from."""
 
+from collections.abc import Iterable, Iterator
+
 from mxtile.cpu.isa import Isa
 from mxtile.cpu.jit.flow import Pointer, Variable, at, loop, sweep, when
-from mxtile.cpu.jit.vector import F32, I8, I16, I32, I64, U8, U16, U32, Value, concatenate, maximum, where
+from mxtile.cpu.jit.vector import F32, I8, I16, I32, I64, U8, U16, U32, Type, Value, concatenate, maximum, where
 from mxtile.cpu.kernels.pairing import ROW_HEADER, Pairing
 from mxtile.cpu.kernels.rows import LANES, Row, less
 from mxtile.cpu.records import GROUP, Rows
@@ -25,7 +27,7 @@ def _stage_row(pairing: Pairing, row: Row, columns: Value, header: Pointer, grou
         out = groups + k // GROUP * pairing.group_bytes
         row.prefetch(k + columns, GROUP, 0)  # the next block of this row, or the next row
         if pairing.core.integer:
-            _integers(pairing, row, k, count, out)
+            store_integers(pairing, _integers(pairing, row, k, count), out)
         elif pairing.dots:
             for i in range(0, GROUP, width):
                 halves = _bfloats(row, k + i, less(count, i), width)
@@ -53,15 +55,32 @@ def _in_decode_order(pairing: Pairing, values: Value) -> Value:
     return values.shuffle(i - i % per_word + i % per_word // depth + i % depth * words for i in range(values.lanes))
 
 
-def _integers(pairing: Pairing, row: Row, k: Value, count: Value | None, out: Pointer) -> None:
-    element, width, sums = pairing.a.element, min(pairing.step(), 2 * LANES), []
-    staged = I8 if pairing.value_bytes == 1 else I16
+def _integers(pairing: Pairing, row: Row, k: Value, count: Value | None) -> Iterator[Value]:
+    """Yield the elements of a group as small integers, in pieces of `piece_width`."""
+    element = pairing.a.element
+    width = piece_width(pairing)
     for i in range(0, GROUP, width):
         if isinstance(element, Integer) and element.bits == 8 and not pairing.a.zero_points:
-            values = row.codes(k + i, less(count, i), width).view(I8)
+            yield row.codes(k + i, less(count, i), width).view(I8)
         else:
             pieces = [row.elements(k + j, less(count, j)) for j in range(i, i + width, LANES)]
-            values = (concatenate(pieces) * (1 / pairing.unit(pairing.a))).to(I32).to(staged)
+            yield (concatenate(pieces) * (1 / pairing.unit(pairing.a))).to(I32).to(_staged_type(pairing))
+
+
+def piece_width(pairing: Pairing) -> int:
+    return min(pairing.step(), 2 * LANES)
+
+
+def _staged_type(pairing: Pairing) -> Type:
+    return I8 if pairing.value_bytes == 1 else I16
+
+
+def store_integers(pairing: Pairing, pieces: Iterable[Value], out: Pointer) -> None:
+    """Fill whole records with these values, and with the terms that cancel the weights' offset."""
+    width = piece_width(pairing)
+    staged = _staged_type(pairing)
+    sums = []
+    for i, values in zip(range(0, GROUP, width), pieces):
         values = _in_decode_order(pairing, values)
         (out + pairing.value_at(i)).store(values.to(staged))
         halves = [[j for j in range(width) if j & 2 == half] for half in (0, 2)]
@@ -69,7 +88,7 @@ def _integers(pairing: Pairing, row: Row, k: Value, count: Value | None, out: Po
     # With zero points the offset differs by column, and the main loop multiplies by it.
     offset = 1 if pairing.b.zero_points else pairing.core.offset
     for step in pairing.corrections:
-        for j in range(GROUP // step):
+        for j in range(len(sums) * width // step):
             totals = [sum(part, I32(0)) * -offset for part in zip(*sums[j * step // width : (j + 1) * step // width])]
             total = totals[0] if len(totals) == 1 else totals[0] & 0xFFFF | totals[1] << 16
             record, position = divmod(j, pairing.a_step // step)

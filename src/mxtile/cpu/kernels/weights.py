@@ -61,6 +61,10 @@ class Packed:
     def step(self, number: Value, column: Value) -> Step:
         return _PackedStep(self, number * self.pairing.step(self.folded), column)
 
+    def values(self, k: Value, column: Value) -> Value:
+        """Return one weight of each column in a register, without the factors that the epilogue applies."""
+        return _PackedStep(self, k, column).first_values()
+
 
 class _PackedStep:
     def __init__(self, weights: Packed, k: Value, column: Value) -> None:
@@ -101,6 +105,14 @@ class _PackedStep:
         if not self.pairing.core.integer:
             return numerics.decode(self.isa, E8M0, self.top)
         return ((127 + FOLD_BITS - round(log2(unit)) - (self.top & 255)) << 23).view(F32)
+
+    def first_values(self) -> Value:
+        element = self.encoding.element
+        position = self.k * element.bits
+        values = numerics.decode(self.isa, element, self._line(self.codes, position // 32) >> (position % 32).to(U32))
+        if self.encoding.zero_points:
+            values -= self._zero_at(self.k).to(F32)
+        return values * (self._scale_at(self.k) if self.pairing.b_rescaled else 1 / self.pairing.unit(self.encoding))
 
     def offset(self) -> Value:
         return self._zero_at(self.k) + self.pairing.core.offset
