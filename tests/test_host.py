@@ -168,3 +168,19 @@ def test_sizes_past_the_limits_are_refused_before_anything_is_allocated():
         mxtile.linear(one.expand(2**40, 1), mxtile.quantize(one, "int8"))
     with pytest.raises(ValueError, match="at most 16777216 matrices"):
         mxtile.matmul(one.expand(2**30, 1, 0, 1), mxtile.quantize(one.expand(2, 1, 1), "int8"))
+
+
+def test_small_and_large_calls_keep_the_same_threads():
+    """libgomp ends the threads that a smaller team leaves out."""
+    code = """
+import os, torch, mxtile
+torch.set_num_threads(8)
+w, seen = mxtile.quantize(torch.randn(512, 512), "int8").pack(), []
+for rows in [*range(1, 400, 19)] * 2:
+    mxtile.linear(mxtile.quantize(torch.randn(rows, 512), "mxfp8"), w)
+    mxtile.matmul(torch.randn(rows, 512), w.mT, schedule=mxtile.schedule.Schedule((256, 256)))
+    torch.zeros(1 << 18).add_(1)
+    seen.append(frozenset(os.listdir("/proc/self/task")))
+print(len(set(seen[21:])))
+"""
+    assert python(code) == "1"

@@ -54,6 +54,7 @@ def check_size(experts, hidden, inter, tokens, top_k, threads, auto):
     matrices, (x, ids, weights) = weights_of(experts, hidden, inter), batch_of(tokens, experts, hidden, top_k)
     ids[torch.rand(ids.shape) < 0.1] = -1
     got = Experts(*matrices, input_format="auto" if auto else None)(x, ids, weights)
+    auto &= sized(True, False)  # Triton leaves its inputs as they are
     want = oracle.moe(x, ids, weights, *matrices, formats=[AUTO_INT8 if auto else None] * 2)
     torch.testing.assert_close(got.double(), want, rtol=1e-4, atol=2e-2 if auto else 1e-5)
 
@@ -62,7 +63,7 @@ def check_size(experts, hidden, inter, tokens, top_k, threads, auto):
 def test_every_weight_format(format, kernels):
     matrices, batch = weights_of(format=format), batch_of(40, dtype=torch.bfloat16)
     experts = Experts(*matrices)
-    inputs = AUTO_INT8 if mxtile.FORMATS[format].element.unit else None
+    inputs = AUTO_INT8 if mxtile.FORMATS[format].element.unit and kernels == "cpu" else None
     assert_layer(experts(*batch), oracle.moe(*batch, *matrices, formats=[inputs] * 2), 0.01)
 
 
