@@ -15,6 +15,8 @@ from mxtile.parallel.placement import Placement
 from mxtile.parallel.waves import in_waves, wave_count
 from mxtile.parallel.wire import ROUTE_BYTES, Wire
 
+TOKEN_FORMAT = get_format("int8", (1, 64))  # unlike "auto", it can be quantized before it is sent
+
 
 class Traffic(NamedTuple):
     """Bytes on a rank's link, in each direction, for each wave."""
@@ -37,8 +39,8 @@ def _per_token(sizes: Sizes, ranks: int) -> np.ndarray:
 def traffic(
     sizes: Sizes, ranks: int, tokens: int, bytes_per_second: float, waves: int | None = None, back: str | None = None
 ) -> Traffic:
-    """For this many bfloat16 tokens on each rank, which travel as they are, as under "auto"."""
-    formats: list[Format | None] = [None, get_format(back) if back else None]
+    """For this many bfloat16 tokens on each rank, and weights that take int8 inputs."""
+    formats: list[Format | None] = [TOKEN_FORMAT, get_format(back) if back else None]
     token, output = (Wire(format, torch.bfloat16, sizes.hidden).row_bytes for format in formats)
     waves = waves or wave_count(tokens * sizes.top_k * sizes.hidden * 2, bytes_per_second)
     routes, rows = in_waves(_per_token(sizes, ranks), waves) * tokens

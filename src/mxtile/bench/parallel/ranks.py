@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from mxtile.bench import workload
 from mxtile.bench.parallel import link
+from mxtile.bench.parallel.model import TOKEN_FORMAT
 from mxtile.bench.workload import Layer, Run, stacked
 from mxtile.nn import Experts
 from mxtile.ops.backends import backend
@@ -52,7 +53,9 @@ class Rank:
         dist.init_process_group("gloo", f"file://{store}", _TIMEOUT, RANKS, rank)
         self.rank, self.layer = rank, Layer(name, "mxfp4")
         count = len(share(self.layer.experts))
-        self.local = Experts(stacked(self.layer.gate_up, count), stacked(self.layer.down, count))
+        self.local = Experts(
+            stacked(self.layer.gate_up, count), stacked(self.layer.down, count), input_format=(TOKEN_FORMAT, "auto")
+        )
         self.whole = workload.ours(self.layer)
         self.runs = {False: self._contenders(False)}  # by whether they use the slow link
 
