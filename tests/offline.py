@@ -98,6 +98,7 @@ SWEEP = {
     **{f"grouped {t}": lambda t=t: grouped(t, t, 512) for t in (BF16, torch.float16, torch.float32)},
     "int8 with SwiGLU to mxfp8": lambda: grouped("int8", "int8", 512, activation=mxtile.SwiGLU(), out_format="mxfp8"),
     "mxfp4, stream-k": lambda: dense(BF16, "mxfp4", 256, 17024, 8192, schedule="stream_k"),
+    "float16 layer": lambda: layer("mxfp4", 16, dtype=torch.float16),
     "nvfp4 inputs": lambda: layer("nvfp4", 16, input_format="nvfp4"),
 }
 

@@ -13,6 +13,7 @@ import triton
 from offline import hasten_interpreter
 
 import mxtile
+from mxtile.gpu.verdicts import Verdicts
 from mxtile.reference.products import values
 
 ON_GPU = not triton.knobs.runtime.interpret
@@ -23,8 +24,12 @@ needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 
 @pytest.fixture(autouse=True)
 def on_triton(monkeypatch):
-    """In deterministic mode, new tensors hold NaN or the largest integer."""
+    """A forced back end never falls back. In deterministic mode, new tensors hold NaN or the largest integer.
+
+    These tests compare every result themselves, so the checks on first use are left to test_gpu_checks.py.
+    """
     monkeypatch.setenv("MXTILE_BACKEND", "triton")
+    monkeypatch.setattr(Verdicts, "allows", lambda verdicts, family: True)
     if not ON_GPU:
         hasten_interpreter(monkeypatch)
         warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton.runtime.interpreter")  # of every NaN

@@ -3,7 +3,8 @@
 set -u
 cd "$(dirname "$0")/.."
 export PYTHONPATH="src${PYTHONPATH:+:$PYTHONPATH}" MXTILE_BACKEND=triton
-"${PYTHON:-python}" -m pytest --noconftest -p no:cacheprovider --tb=short tests/test_gpu.py tests/test_gpu_moe.py "$@"
+"${PYTHON:-python}" -m pytest --noconftest -p no:cacheprovider --tb=short tests/test_gpu.py tests/test_gpu_moe.py \
+    tests/test_gpu_checks.py "$@"
 tests=$?
 "${PYTHON:-python}" -c '
 from mxtile.bench.gpu import measure

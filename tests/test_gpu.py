@@ -46,6 +46,18 @@ def test_quantizing_gives_the_references_bytes(name):
     torch.testing.assert_close(back, by_reference(want.dequantize, BF16), rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("block", [(1, 32), (1, 64), (1, 48), (1, 512), (1, None), (4, 32)], ids=str)
+@pytest.mark.parametrize("name", ["mxfp4", "mxfp8", "mxint8"])
+def test_mse_scales_of_a_short_last_block(name, block):
+    """What follows each row in memory is large, and would decide any scale that it reached."""
+    padded = torch.full((33, 640), 1e4)
+    x = padded[:, :531].copy_(torch.randn(33, 531) * torch.randn(33, 1).exp())
+    got = mxtile.quantize(x, name, block, "mse")
+    want = quantized(x.cpu(), name, block=block, rule="mse")
+    assert torch.equal(bits(got.scales).cpu(), bits(want.scales))
+    assert torch.equal(bits(got.codes).cpu(), bits(want.codes))
+
+
 @pytest.mark.parametrize("name", QUANTIZED)
 def test_every_code_reaches_the_tensor_cores_exactly(name):
     """Row i holds byte i at every place in a word, between finite codes, and the inputs pick out one column each."""

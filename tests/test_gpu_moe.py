@@ -79,6 +79,17 @@ def test_routes_are_summed_in_slot_order():
         assert got.flatten().tolist() == [0, 1]
 
 
+@pytest.mark.parametrize("inputs", [None, "int8", "mxfp8"])
+def test_float16_routes_may_pass_its_range_until_they_are_weighted_and_summed(inputs):
+    """The experts give 2^18, -2^18 and 3. The second token's routes are out of range even once weighted."""
+    down = torch.tensor([2.0**18, -(2.0**18), 3]).view(3, 1, 1)
+    layer = Experts(torch.ones(3, 1, 1), down, activation=mxtile.ReLU2(), input_format=inputs)
+    ids = torch.tensor([[0, -1, -1], [0, 1, 2]])
+    weights = torch.tensor([[2.0**-6, 0, 0], [1, 1, 1]], dtype=torch.float16)
+    got = layer(torch.ones(2, 1, dtype=torch.float16), ids, weights)
+    assert got.dtype == torch.float16 and got.flatten().tolist() == [4096, 3]
+
+
 def test_bad_ids_and_bad_tokens_touch_nothing_else():
     gate_up, down = layer_of()
     bits(down.scales)[3] = 255

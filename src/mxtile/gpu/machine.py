@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
+from mxtile.gpu.verdicts import KernelError, reason_of
+
 
 class Machine(NamedTuple):
     capability: int  # 90 for Hopper
@@ -40,9 +42,15 @@ def pass_rows(device: torch.device, rows: int) -> int:
 
 def launch(kernel: Any, programs: int, beside: torch.Tensor, *arguments: Any, **options: Any) -> None:
     """On the current stream of the device that holds the tensor `beside`."""
-    if programs:
+    if not programs:
+        return
+    try:
         with torch.cuda.device_of(beside):
             kernel[programs,](*arguments, **OPTIONS | options)
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # Triton, ptxas, the C compiler and the driver each have errors of their own.
+        raise KernelError(reason_of(error)) from error
 
 
 def check_size(name: str, size: int) -> None:

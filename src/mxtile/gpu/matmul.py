@@ -1,15 +1,16 @@
 """Dense, batched and grouped products."""
 
+from collections.abc import Callable
 from itertools import pairwise
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from mxtile.formats import Format
-from mxtile.gpu import blocks, machine, operands, planning, product, staging
-from mxtile.gpu.conversion import quantize
-from mxtile.gpu.epilogue import epilogue_of
+from mxtile.gpu import blocks, conversion, machine, operands, planning, product, staging
+from mxtile.gpu.epilogue import Epilogue, epilogue_of
 from mxtile.gpu.kernels.records import RUN_WORDS
 from mxtile.gpu.operands import Matrices
 from mxtile.gpu.planning import Plan
@@ -18,6 +19,9 @@ from mxtile.schedule.options import Shape
 from mxtile.tensor import QuantizedTensor
 from mxtile.tensor.dtypes import bits
 from mxtile.tensor.relayout import reshaped
+
+Result = torch.Tensor | QuantizedTensor
+Quantizer = Callable[[torch.Tensor, Quantization], QuantizedTensor]
 
 
 def _runs(p: Matmul, a: Matrices) -> np.ndarray | None:
@@ -68,39 +72,77 @@ def _allocate(p: Matmul, plan: Plan, n: int, filled: int) -> tuple[torch.Tensor 
     return out, run
 
 
-def matmul(p: Matmul) -> torch.Tensor | QuantizedTensor:
+class Planned(NamedTuple):
+    """A product's operands as kernels read them, and how it will be tiled."""
+
+    a: Matrices
+    w: Matrices
+    epilogue: Epilogue
+    shape: Shape
+    filled: int  # rows of output that belong to a group
+    plan: Plan
+
+
+def plan_product(p: Matmul) -> Planned:
+    """Choose the kernel and its schedule, or refuse the product. Nothing is compiled or launched."""
     how = p.finish
-    a, w = operands.matrices(_in_one_matrix(p)), operands.matrices(p.w)
+    a = operands.matrices(_in_one_matrix(p))
+    w = operands.matrices(p.w)
     machine.check_size("the number of rows", p.rows)
     if how.out == torch.int32:
-        a, w = a.unscaled(), w.unscaled()
-    epilogue, n, k = epilogue_of(how.activation, how.onto is not None), how.columns(w.rows), w.columns
+        a = a.unscaled()
+        w = w.unscaled()
+    n = how.columns(w.rows)
+    k = w.columns
+    epilogue = epilogue_of(how.activation, how.onto is not None)
     kind = blocks.kind_of(operands.row_encoding(p.input_format, k) if p.input_format else a.encoding, w, epilogue)
 
-    shape, filled = Shape(a.rows, n, k, p.rows // a.rows), p.rows
-    if p.ends is not None:
+    if p.ends is None:
+        shape = Shape(a.rows, n, k, p.rows // a.rows)
+        filled = p.rows
+    else:
         heights = tuple(stop - start for start, stop in pairwise([0, *p.ends]))
-        shape, filled = Shape(max(heights), n, k, 1, heights), sum(heights)
+        shape = Shape(max(heights), n, k, 1, heights)
+        filled = sum(heights)
     plan = planning.choose(kind, shape if filled else Shape(1, n, k), p.schedule)
-    out, run = _allocate(p, plan, n, filled)
+    return Planned(a, w, epilogue, shape, filled, plan)
 
-    if filled:
-        t, runs = plan.tiling(shape, run), _runs(p, a)
-        inputs, staging_pass = staging.stage(plan, a, p.input_format)
+
+def run_product(p: Matmul, planned: Planned, quantize: Quantizer = conversion.quantize) -> Result:
+    """Launch a product. `quantize` is the second pass for an output format that its epilogue cannot write."""
+    how = p.finish
+    plan = planned.plan
+    shape = planned.shape
+    out, run = _allocate(p, plan, shape.n, planned.filled)
+    if planned.filled:
+        tiling = plan.tiling(shape, run)
+        runs = _runs(p, planned.a)
+        inputs, staging_pass = staging.stage(plan, planned.a, p.input_format)
         staging_pass.run()
-        rows = product.Rows(shape.m, None if runs is None else _table(runs, t.tile_m, p.a.device))
-        product.multiply(plan, t, rows, inputs, w, product.Results(operands.target(out), n, epilogue, how.bias))
+        rows = product.Rows(shape.m, None if runs is None else _table(runs, tiling.tile_m, p.a.device))
+        results = product.Results(operands.target(out), shape.n, planned.epilogue, how.bias)
+        product.multiply(plan, tiling, rows, inputs, planned.w, results)
     if isinstance(how.out, Format) and isinstance(out, torch.Tensor):
         return quantize(out, Quantization(how.out))
     return out
 
 
-def linear(w: QuantizedTensor, dtype: torch.dtype, biased: bool, input_format: Format | None) -> Linear:
+def matmul(p: Matmul) -> Result:
+    return run_product(p, plan_product(p))
+
+
+def linear(
+    w: QuantizedTensor,
+    dtype: torch.dtype,
+    biased: bool,
+    input_format: Format | None,
+    multiply: Callable[[Matmul], Result] = matmul,
+) -> Linear:
     w = w.unpack()
 
     def run(x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         rows = operands.wrapped(x.reshape(-1, x.shape[-1]))
-        out = matmul(Matmul(rows, w, len(rows), Finish(dtype, bias), input_format))
+        out = multiply(Matmul(rows, w, len(rows), Finish(dtype, bias), input_format))
         assert isinstance(out, torch.Tensor)
         return out.view(*x.shape[:-1], -1)
 

@@ -51,11 +51,24 @@ class FusedExperts:
         t = plan.tiling(Shape(1, n, k), run)
         return t._replace(tiles=t.tiles * (slots // t.tile_m + min(slots, self._down.stacked)))
 
-    def __call__(self, x: torch.Tensor | QuantizedTensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        w, ids = self._weights, ids.contiguous()
-        (experts, hidden, inter), slots, (x_format, h_format) = w.down.shape, ids.numel(), w.input_formats
+    def plans(self, slots: int) -> tuple[Plan, Plan]:
+        """Choose the kernels of both products for this many routes. Nothing is compiled or launched."""
         machine.check_size("the number of routes", slots)
-        first, second = planning.choose_layer(self._kinds, experts, hidden, inter, slots, w.schedule)
+        experts, hidden, inter = self._weights.down.shape
+        return planning.choose_layer(self._kinds, experts, hidden, inter, slots, self._weights.schedule)
+
+    def __call__(self, x: torch.Tensor | QuantizedTensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        return self.run(self.plans(ids.numel()), x, ids, weights)
+
+    def run(
+        self, plans: tuple[Plan, Plan], x: torch.Tensor | QuantizedTensor, ids: torch.Tensor, weights: torch.Tensor
+    ) -> torch.Tensor:
+        w = self._weights
+        first, second = plans
+        experts, hidden, inter = w.down.shape
+        x_format, h_format = w.input_formats
+        ids = ids.contiguous()
+        slots = ids.numel()
         if isinstance(x, QuantizedTensor):
             tokens, staging_pass = staging.stage(first, operands.matrices(x), None)
         else:
@@ -74,10 +87,12 @@ class FusedExperts:
         multiply(first, t, gathered, tokens, self._gate_up, Results(target, inter, self._epilogue, w.gate_up_bias))
         requantizing.run()
 
-        y = ids.new_empty((slots, hidden), dtype=self._dtype)
+        # A route may be too large for float16 until its weight has been applied.
+        route_dtype = torch.float32 if self._dtype == torch.float16 else self._dtype
+        y = ids.new_empty((slots, hidden), dtype=route_dtype)
         t, scattered = self._tiling(second, slots, hidden, inter), Rows(slots, runs, "scattered", routes)
         multiply(second, t, scattered, h, self._down, Results(operands.target(y), hidden, Epilogue(), w.down_bias))
-        return _combine(y, ids, weights.contiguous(), experts, by_slot=True)
+        return _combine(y, ids, weights.contiguous(), self._dtype, limit=experts, by_slot=True)
 
 
 def _staged_run(plan: Plan, staged: Output) -> int:
@@ -100,10 +115,13 @@ def _dispatch(ids: torch.Tensor, experts: int, t: Tiling, staging_pass: Pass) ->
 
 
 def _combine(
-    outputs: torch.Tensor, index: torch.Tensor, weights: torch.Tensor, limit: int, by_slot: bool
+    outputs: torch.Tensor, index: torch.Tensor, weights: torch.Tensor, dtype: torch.dtype, limit: int, by_slot: bool
 ) -> torch.Tensor:
-    (tokens, top_k), n, rows = index.shape, outputs.shape[1], machine.pass_rows(index.device, len(index))
-    out, programs = outputs.new_empty(tokens, n), count(tokens, rows) * count(n, _COLUMNS)
+    tokens, top_k = index.shape
+    n = outputs.shape[1]
+    rows = machine.pass_rows(index.device, tokens)
+    out = outputs.new_empty((tokens, n), dtype=dtype)
+    programs = count(tokens, rows) * count(n, _COLUMNS)
     arguments = outputs, index, weights, out, tokens, n, limit, top_k, by_slot, rows, _COLUMNS
     machine.launch(kernels.combine, programs, out, *arguments)
     return out
@@ -111,4 +129,4 @@ def _combine(
 
 def combine(routes: torch.Tensor, positions: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     machine.check_size("the number of routes", max(len(routes), positions.numel()))
-    return _combine(routes, positions, weights, len(routes), by_slot=False)
+    return _combine(routes, positions, weights, routes.dtype, limit=len(routes), by_slot=False)

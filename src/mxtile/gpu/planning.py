@@ -15,7 +15,7 @@ from mxtile.schedule.resolve import resolve
 from mxtile.schedule.tiles import Tiling, count
 
 _ALIGN_N = 16  # tiles start on whole vectors of output
-_WHOLE = Schedule(order="swizzle", band=8)  # a round of tiles covers a patch that is about square
+WHOLE = Schedule(order="swizzle", band=8)  # a round of tiles covers a patch that is about square
 _PARTS = 2, 3, 4, 6, 8, 12, 16, 32  # of K. One program adds them all, so more are seldom better.
 
 
@@ -52,9 +52,9 @@ class Plan(NamedTuple):
 def _schedules(given: Schedule | None, may_split: bool) -> Iterator[Schedule]:
     """Cutting tiles along M or N gains nothing here, since a part takes the same accumulator as the whole."""
     if given is None:
-        yield _WHOLE
+        yield WHOLE
         if may_split:
-            yield from (replace(_WHOLE, split_k="tail", k_parts=parts) for parts in _PARTS)
+            yield from (replace(WHOLE, split_k="tail", k_parts=parts) for parts in _PARTS)
     elif given.split_k and not given.k_parts:
         yield from (replace(given, k_parts=parts) for parts in _PARTS)
     else:
@@ -115,7 +115,7 @@ def choose_layer(
     """For a MoE layer's two products, which share their rows of tiles. Only the GPU knows the real groups."""
     groups = _typical_groups(experts, routes)
     firsts, seconds = (
-        _priced(kind, Shape(max(groups), n, k, 1, groups), _in_outputs(schedule or _WHOLE, kind), may_split=False)
+        _priced(kind, Shape(max(groups), n, k, 1, groups), _in_outputs(schedule or WHOLE, kind), may_split=False)
         for kind, n, k in zip(kinds, (inter, hidden), (hidden, inter))
     )
     given = schedule is not None and schedule.tile is not None

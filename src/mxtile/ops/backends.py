@@ -1,6 +1,7 @@
 """Which back end runs an operator."""
 
 import os
+import threading
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -8,9 +9,13 @@ from typing import cast
 
 import torch
 
+from mxtile import reference
+from mxtile.gpu.verdicts import Verdicts, reason_of
 from mxtile.problems import Backend
 
 _MODULES = {"reference": "mxtile.reference", "cpu": "mxtile.cpu.backend", "triton": "mxtile.gpu.backend"}
+_checked: dict[tuple[torch.device, str | None], Backend] = {}
+_starting = threading.Lock()
 
 
 def _has_tensor_cores(device: torch.device) -> bool:
@@ -39,9 +44,32 @@ def name_for(device: torch.device, forced: str | None = None) -> str:
     return forced
 
 
+def _compiles_for(device: torch.device) -> bool:
+    """Return whether Triton compiles kernels for a device. Tensors on the CPU only ever reach its interpreter."""
+    return device.type != "cpu"
+
+
+def checked_kernels(device: torch.device, may_fall_back: bool) -> Backend:
+    """Return Triton's kernels behind their checks; or the reference, if Triton cannot start and that is allowed."""
+    verdicts = Verdicts(device, may_fall_back)
+    try:
+        return import_module("mxtile.gpu.checked").CheckedBackend(device, verdicts)
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # A broken installation or a missing C compiler raises no particular class.
+        verdicts.fall_back("all operators", reason_of(error))
+    return cast(Backend, reference)
+
+
 @cache
 def _load(device: torch.device, forced: str | None) -> Backend:
-    return cast(Backend, import_module(_MODULES[name_for(device, forced)]))
+    name = name_for(device, forced)
+    if name != "triton" or not _compiles_for(device):
+        return cast(Backend, import_module(_MODULES[name]))
+    with _starting:  # Threads that arrive together must share one set of verdicts, and so one warning.
+        if (device, forced) not in _checked:
+            _checked[device, forced] = checked_kernels(device, may_fall_back=not forced)
+        return _checked[device, forced]
 
 
 def forced() -> str | None:
@@ -50,3 +78,8 @@ def forced() -> str | None:
 
 def backend(device: torch.device) -> Backend:
     return _load(device, forced())
+
+
+def name_in_use(device: torch.device) -> str:
+    """Start a device's back end and return its name, which is the reference's if Triton cannot start."""
+    return "reference" if backend(device) is reference else name_for(device, forced())
