@@ -11,8 +11,10 @@ import torch
 import typer
 
 from mxtile.bench import limits, moe, products, schedules, sweep
+from mxtile.bench.kt import KINDS
 from mxtile.bench.race import Case, Result, race
 from mxtile.bench.workload import LAYER_CHOICES, LAYERS, sizes_of
+from mxtile.cli import options
 from mxtile.cli.console import err, facts, out, timings
 from mxtile.cli.info import describe
 from mxtile.formats import FORMATS, get_format
@@ -36,6 +38,34 @@ class Suite(StrEnum):
 
 # These have a module whose `measure` returns tables of facts.
 _MEASURED = Suite.schedules, Suite.startup, Suite.model, Suite.load, Suite.parallel, Suite.gpu
+_LAYER_SUITES = Suite.moe, Suite.sweep
+_SUITES_BY_OPTION = {
+    "layer": (Suite.moe,),
+    "tokens": (Suite.moe,),
+    "format": _LAYER_SUITES,
+    "operator": (Suite.sweep,),
+    "seed": (Suite.sweep,),
+    "model": (Suite.model,),
+    "shape": (Suite.int8, Suite.linear, Suite.plain, Suite.grouped, Suite.quantize),
+    "ik": _LAYER_SUITES,
+    "llama_cpp": _LAYER_SUITES,
+    "kt": _LAYER_SUITES,
+}
+_FORMATS_BY_ENGINE = {"ik": ["mxfp4"], "llama_cpp": ["mxfp4"], "kt": list(KINDS)}
+
+
+def _refuse_idle_options(
+    context: typer.Context, suites: list[Suite], formats: list[str] | None, operators: list[str] | None
+) -> None:
+    for option, users in _SUITES_BY_OPTION.items():
+        if not set(suites) & set(users):
+            options.refuse_given(context, [option], f"applies only to these suites: {', '.join(users)}")
+    if Suite.moe not in suites and operators and "moe" not in operators:
+        options.refuse_given(context, _FORMATS_BY_ENGINE, "times MoE layers, so it needs --operator moe")
+    timed = formats or (FORMATS if Suite.sweep in suites else ["mxfp4"])
+    for option, known in _FORMATS_BY_ENGINE.items():
+        if not set(timed) & set(known):
+            options.refuse_given(context, [option], f"applies only to these formats: {', '.join(known)}")
 
 
 def _shape(text: str) -> tuple[int, int]:
@@ -50,6 +80,7 @@ def _folder(engine: str) -> Any:
 
 
 def bench(
+    context: typer.Context,
     suites: Annotated[
         list[Suite] | None, typer.Argument(help="What to time; moe by default.", show_default=False)
     ] = None,
@@ -74,6 +105,7 @@ def bench(
         get_format(name, argument="--format")
     if unknown := set(operator or ()) - set(sweep.OPERATORS):
         raise ValueError(f"--operator must be one of {', '.join(sweep.OPERATORS)}; got {unknown.pop()!r}")
+    _refuse_idle_options(context, suites, format, operator)
     for name in layers:
         sizes_of(name)
     if plot and set(suites) <= set(_MEASURED) - {Suite.schedules}:
@@ -107,8 +139,8 @@ def bench(
             results += race(case, rounds)
         for suite in (suite for suite in suites if suite in _MEASURED):
             status.update(suite)
-            options = {"model": model} if suite == Suite.model else {}
-            sections |= import_module(f"mxtile.bench.{suite}").measure(rounds, **options)
+            settings = {"model": model} if suite == Suite.model else {}
+            sections |= import_module(f"mxtile.bench.{suite}").measure(rounds, **settings)
     if plot:
         chart(results, plot)
     if as_json:

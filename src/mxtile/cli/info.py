@@ -9,7 +9,7 @@ import torch
 import typer
 from rich.table import Table
 
-from mxtile.cli import options
+from mxtile.cli import options, preflight
 from mxtile.cli.console import facts, out, size
 from mxtile.cpu import isa, machine, team
 from mxtile.cpu.jit import cache
@@ -19,18 +19,21 @@ from mxtile.ops import backends
 _OVERHEAD = 10**9  # PyTorch, the compiler, scratch, and a layer on its way from the disk
 
 
+def _devices() -> list[torch.device]:
+    """Return the CPU and the accelerator, if there is one, as far as a forced back end runs on them."""
+    devices = [torch.device("cpu")]
+    if accelerator := torch.accelerator.current_accelerator(check_available=True):
+        devices.append(torch.device(accelerator.type, torch.accelerator.current_device_index()))
+    return {"cpu": devices[:1], "triton": devices[-1:]}.get(backends.forced() or "", devices)
+
+
 def describe() -> dict[str, object]:
-    cpu, accelerator = torch.device("cpu"), torch.accelerator.current_accelerator(check_available=True)
-    devices = [cpu] if accelerator is None else [cpu, accelerator]
-    devices = {"cpu": devices[:1], "triton": devices[-1:]}.get(backends.forced() or "", devices)
     return {
         "versions": ", ".join(f"{name} {version(name)}" for name in ("mxtile", "torch", "numba")),
         "processor": machine.name(),
         "instruction set": f"{isa.current().name} (available: {', '.join(isa.supported())})",
         "threads": f"{torch.get_num_threads()}, on {team.kind()}",
-        "back ends": ", ".join(
-            f"{device.type} tensors: {backends.name_for(device, backends.forced())}" for device in devices
-        ),
+        "back ends": ", ".join(f"{device.type} tensors: {backends.name_in_use(device)}" for device in _devices()),
     }
 
 
@@ -51,6 +54,7 @@ def _layers(rows: Sequence[Any], every: bool) -> Table:
 
 
 def info(
+    context: typer.Context,
     model: Annotated[str | None, typer.Argument(help="A folder, or a name on the Hugging Face Hub.")] = None,
     quantize: options.Quantize = None,
     dense: options.Dense = None,
@@ -61,8 +65,7 @@ def info(
 ) -> None:
     """Show the instruction set, threads and back ends in use; or a model's layers, without loading its weights."""
     if model is None:
-        if quantize or dense or every:
-            raise ValueError("--quantize, --dense and --all describe a model, so name one")
+        options.refuse_given(context, context.params, "describes a model, so name one")
         out.print(facts(describe() | {"kernel cache": cache.directory()}))
         return
     quantize, dense, inputs = map(options.unless_none, (quantize, dense, input_format))
@@ -71,6 +74,7 @@ def info(
         from mxtile.models.summary import summarize
 
         summary = summarize(model, recipe, {"dtype": dtype, "trust_remote_code": trust_remote_code})
+    preflight.refuse_idle_options(model, summary, recipe)
     table = _layers(summary.rows, every)
     if not out.is_terminal:  # a file or a pipe takes each line whole
         table.width = out.measure(table, options=out.options.update_width(1000)).maximum

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
 
@@ -10,8 +10,9 @@ import typer
 from rich.progress import track
 
 from mxtile.cli.console import err
+from mxtile.gpu.verdicts import FallbackWarning
 from mxtile.models import require_transformers
-from mxtile.models.recipe import usable_device
+from mxtile.models.recipe import Recipe, usable_device
 
 Model = Annotated[str, typer.Argument(help="A folder, or a name on the Hugging Face Hub.", show_default=False)]
 Quantize = Annotated[str | None, typer.Option(help="Quantize float experts to this format.")]
@@ -26,6 +27,19 @@ Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Run Python cod
 
 def unless_none(name: str | None) -> str | None:
     return None if name == "none" else name
+
+
+def refuse_given(context: typer.Context, names: Collection[str], reason: str) -> None:
+    """Raise if the user gave any of these parameters, even at its default value, where it would have no effect."""
+    for parameter in context.command.params:
+        source = context.get_parameter_source(parameter.name or "")
+        if parameter.name in names and source is not None and source.name == "COMMANDLINE":
+            raise ValueError(f"{parameter.opts[0]} {reason}")
+
+
+def arguments_for(recipe: Recipe) -> dict[str, Any]:
+    """Return the arguments with which `from_pretrained` follows a recipe."""
+    return {"quantize": recipe.experts, "dense": recipe.dense, "rule": recipe.rule, "input_format": recipe.input_format}
 
 
 def placement(device: str, experts_device: str | None) -> dict[str, Any]:
@@ -43,6 +57,7 @@ def quietly() -> Iterator[None]:
     logging.disable()
     try:
         with warnings.catch_warnings(action="ignore"):
+            warnings.simplefilter("always", FallbackWarning)
             from transformers.utils.logging import set_tqdm_hook
 
             def bar(factory: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
