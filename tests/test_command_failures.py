@@ -151,6 +151,23 @@ def test_output_that_cannot_be_written_is_reported_once(output, cause):
     assert done.returncode == 1 and done.stderr.count("\n") == 1 and cause in done.stderr, done.stderr
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("spare", [16, 300], ids=["for the compiler", "for the weights"])
+def test_an_address_space_limit_gets_one_line(spare):
+    """The limit leaves this many megabytes once PyTorch has been imported."""
+    code = f"""
+import resource, sys
+from mxtile import cli
+limit = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize() + ({spare} << 20)
+resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+sys.argv = ["mxtile", "demo", "--layer", "4096,4096,64,2"]
+cli.main()
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 1 and done.stderr.count("\n") == 1, done.stderr
+    assert done.stderr.startswith("mxtile: out of memory") and "ulimit -v" in done.stderr
+
+
 def test_help_is_no_failure(command):
     code, out, err = command("run", "--help")
     assert (code, err) == (0, "") and "--max-tokens" in out

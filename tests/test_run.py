@@ -11,6 +11,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
+from mxtile import cli
 from mxtile.cli import preflight
 from mxtile.models.context import context_length
 
@@ -205,6 +206,28 @@ def test_a_token_outside_the_vocabulary_is_named(folder, command, tmp_path, neve
         assert "token 96 ('<extra>'), and the model's vocabulary has only 96" in refusal(command(*arguments))
 
 
+UNKNOWN_SPECIAL_TOKEN = {
+    "type": "TemplateProcessing",
+    "single": [{"SpecialToken": {"id": "absent", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}],
+    "pair": [],
+    "special_tokens": {},
+}
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [{"normalizer": {"type": "Precompiled", "precompiled_charsmap": "AA"}}, {"post_processor": UNKNOWN_SPECIAL_TOKEN}],
+    ids=["as it loads", "as it encodes"],
+)
+def test_a_tokenizer_that_panics_prints_no_backtrace(damage, folder, monkeypatch, capfd):
+    edit(folder / "tokenizer.json", **damage)
+    monkeypatch.setattr(sys, "argv", ["mxtile", "run", str(folder), "w1"])
+    capfd.readouterr()
+    with pytest.raises(SystemExit) as stop:
+        cli.main()
+    assert "tokenizer" in refusal((stop.value.code, *capfd.readouterr()))
+
+
 def test_the_answer_cannot_drive_the_terminal(folder, command):
     expected = answer_of(folder, [50, 60])
     words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(96)}, unk_token="w1"))
@@ -232,6 +255,12 @@ def test_options_that_a_quantized_checkpoint_leaves_idle_are_refused(original, c
         if start[0] != "info":
             assert "--rule mse has no effect" in refusal(command(*start, "--quantize", "mxfp4", "--rule", "mse"))
     assert command("run", packed, "w1", "--quantize", "mxfp4", "--dense", "int8", "--max-tokens", 1)[0] == 0
+
+
+def test_a_model_without_experts_cannot_place_them(command, tmp_path):
+    tiny.add_tokenizer(tiny.saved("llama", tmp_path, intermediate_size=64))
+    line = refusal(command("run", tmp_path, "w1", "--dense", "int8", "--experts-device", "cpu"))
+    assert "--experts-device has no effect" in line
 
 
 @pytest.mark.parametrize(

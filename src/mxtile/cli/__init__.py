@@ -1,5 +1,6 @@
 """The `mxtile` command."""
 
+import mmap
 import os
 import sys
 import warnings
@@ -10,6 +11,7 @@ import typer
 from mxtile.cli import console, failures
 
 _INTERRUPTED = 130
+_RESERVE = 4 << 20  # bytes of address space, given back on a failure so that there is room to report it
 
 
 def _run(arguments: list[str]) -> None:
@@ -43,7 +45,7 @@ def main() -> NoReturn:
         console.report("standard output is closed")
         sys.exit(1)
     try:
-        with warnings.catch_warnings():
+        with mmap.mmap(-1, _RESERVE), warnings.catch_warnings():
             warnings.showwarning = _show_warning  # type: ignore[assignment]
             _run(sys.argv[1:])
     except typer.Exit as stop:

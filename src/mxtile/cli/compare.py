@@ -6,7 +6,7 @@ import typer
 from rich.table import Table
 
 import mxtile
-from mxtile.cli import options, preflight
+from mxtile.cli import failures, options, preflight
 from mxtile.cli.console import out
 from mxtile.formats import get_format
 from mxtile.formats.elements import E8M0
@@ -45,7 +45,7 @@ def _check(candidate: _Candidate, reading: dict[str, Any], placement: dict[str, 
     from mxtile.models.summary import summarize
 
     summary = summarize(candidate.model, candidate.recipe, reading, download=True)
-    preflight.refuse_idle_options(candidate.model, summary, candidate.recipe)
+    preflight.refuse_idle_options(candidate.model, summary, candidate.recipe, placement["experts_device"] is not None)
     preflight.refuse_too_large(candidate.model, summary, placement)
     return summary.vocabulary
 
@@ -98,8 +98,9 @@ def compare(
         for candidate in candidates:
             if (other := _check(candidate, reading, placement)) != vocabulary:
                 raise ValueError(f"{model} and {candidate.model} have vocabularies of {vocabulary} and {other} tokens")
-        tokenizer = read_tokenizer(model, trust_remote_code)
-        windows = quality.read_windows(text, tokenizer, tokens)
+        with failures.tokenizer_panics(model):
+            tokenizer = read_tokenizer(model, trust_remote_code)
+            windows = quality.read_windows(text, tokenizer, tokens)
         check_vocabulary([int(window.max()) for window in windows], tokenizer, vocabulary)
 
         with quality.StoredLogits() as wanted:

@@ -5,10 +5,14 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
 
 from mxtile.cli.console import size
+
+if sys.platform != "win32":
+    import resource  # Once memory has run out, it could not be loaded.
 
 # Libraries that are written in C++ or Rust report a lack of memory as a general error, with one of these texts.
 _NO_MEMORY = re.compile(
@@ -51,6 +55,8 @@ def _is_out_of_memory(error: BaseException) -> bool:
         return True
     if isinstance(error, OSError) and error.errno is not None:
         return error.errno == errno.ENOMEM
+    if isinstance(error, SystemError):  # This is what C code that does not report a failed allocation leads to.
+        return _address_space_limit() is not None
     # A ValueError may quote a file, whose text proves nothing.
     return not isinstance(error, ValueError) and bool(_NO_MEMORY.search(str(error)))
 
@@ -58,10 +64,13 @@ def _is_out_of_memory(error: BaseException) -> bool:
 def _address_space_limit() -> int | None:
     if sys.platform == "win32":
         return None
-    import resource
-
     limit, _ = resource.getrlimit(resource.RLIMIT_AS)
     return None if limit == resource.RLIM_INFINITY else limit
+
+
+def _about_the_limit() -> str:
+    limit = _address_space_limit()
+    return "" if limit is None else f" (ulimit -v allows {size(limit)} of address space)"
 
 
 def _describe_out_of_memory(error: BaseException) -> str:
@@ -70,9 +79,7 @@ def _describe_out_of_memory(error: BaseException) -> str:
         cause += f": could not allocate {size(int(requested[1]))}"
     elif detail := str(error).removeprefix("out of memory").lstrip(": "):
         cause += f": {detail}"
-    if limit := _address_space_limit():
-        cause += f" (ulimit -v allows {size(limit)} of address space)"
-    return cause
+    return cause + _about_the_limit()
 
 
 def describe(error: BaseException) -> str:
@@ -87,4 +94,35 @@ def describe(error: BaseException) -> str:
     if isinstance(error, _EXPECTED) and message:
         return message
     name = type(error).__name__
-    return f"{name}: {message or 'no message'} (MXTILE_TRACEBACK=1 shows where)"
+    return f"{name}: {message or 'no message'} (MXTILE_TRACEBACK=1 shows where){_about_the_limit()}"
+
+
+@contextmanager
+def _standard_error_discarded() -> Iterator[None]:
+    descriptor = 2
+    saved = os.dup(descriptor)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), descriptor)
+        yield
+    finally:
+        os.dup2(saved, descriptor)
+        os.close(saved)
+
+
+@contextmanager
+def tokenizer_panics(model: str) -> Iterator[None]:
+    """Make an ordinary error of a panic in the tokenizers library, which some damaged files cause.
+
+    Rust prints a backtrace before Python hears of the panic, so standard error is discarded meanwhile. It is kept under
+    an address-space limit: there an allocation can fail, and Rust's message as it aborts is the only cause given.
+    """
+    with ExitStack() as stack:
+        if sys.stderr is not None and _address_space_limit() is None:
+            stack.enter_context(_standard_error_discarded())
+        try:
+            yield
+        except BaseException as error:
+            if type(error).__name__ != "PanicException":  # No module exports its class.
+                raise
+            raise ValueError(f"the tokenizer of {model} fails: {error}") from error

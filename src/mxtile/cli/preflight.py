@@ -16,7 +16,7 @@ _PROC = Path("/proc")
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
-def refuse_idle_options(model: str, summary: "Summary", recipe: Recipe) -> None:
+def refuse_idle_options(model: str, summary: "Summary", recipe: Recipe, places_experts: bool = False) -> None:
     """Refuse options that this checkpoint leaves nothing to do for. Asking for the format that it has is fine."""
     if recipe.dense:
         formats = {row.format for row in summary.rows if not row.is_experts and row.kernel not in ("", "PyTorch")}
@@ -24,8 +24,13 @@ def refuse_idle_options(model: str, summary: "Summary", recipe: Recipe) -> None:
             raise ValueError(f"--dense {recipe.dense} has no effect: {model} has no float dense layers to quantize")
     if recipe.rule != "floor":
         new_formats = {row.format for row in summary.rows if row.quantized_on_load}
+        # Experts that the family rearranges as it loads are quantized afterwards, and the summary shows them float.
+        if recipe.experts and not any(row.is_experts for row in summary.rows):
+            new_formats.add(recipe.experts.name)
         if not any(FORMATS[name].scale == E8M0 for name in new_formats):
             raise ValueError(f"--rule {recipe.rule} has no effect: the MX scales of {model} are already chosen")
+    if places_experts and all(len(row.shape) < 3 for row in summary.rows):
+        raise ValueError(f"--experts-device has no effect: {model} has no experts")
 
 
 def _control_group_limits() -> list[int]:

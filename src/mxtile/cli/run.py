@@ -10,7 +10,7 @@ import torch.distributed as dist
 import typer
 
 import mxtile
-from mxtile.cli import options, preflight
+from mxtile.cli import failures, options, preflight
 from mxtile.cli.console import err
 from mxtile.models import serve
 from mxtile.models.context import context_length
@@ -74,7 +74,7 @@ def run(
         from mxtile.models.summary import summarize
 
         summary = summarize(model, recipe, reading, download=True)
-        preflight.refuse_idle_options(model, summary, recipe)
+        preflight.refuse_idle_options(model, summary, recipe, experts_device is not None)
         preflight.refuse_too_large(model, summary, placement, ranks=1 if rank is None else dist.get_world_size())
         load = partial(
             mxtile.from_pretrained,
@@ -90,9 +90,10 @@ def run(
             serve(loaded)
             return
 
-        tokenizer = read_tokenizer(model, trust_remote_code)
         context = context_length(summary.config)
-        ids = encode(prompt, model, tokenizer, chat=chat, vocabulary=summary.vocabulary, context=context)
+        with failures.tokenizer_panics(model):
+            tokenizer = read_tokenizer(model, trust_remote_code)
+            ids = encode(prompt, model, tokenizer, chat=chat, vocabulary=summary.vocabulary, context=context)
         room = context - len(ids) if context else None
         loaded = load()
         answer = generate(loaded, tokenizer, ids, min(max_tokens, room or max_tokens), temperature)
