@@ -22,6 +22,7 @@ from mxtile.gpu.kernels import routes
 from mxtile.gpu.verdicts import FallbackWarning, KernelError
 from mxtile.nn import Experts, Linear
 from mxtile.ops import backends
+from mxtile.problems import Backend
 from mxtile.schedule import Schedule
 
 pytestmark = [
@@ -285,6 +286,11 @@ def test_a_lack_of_memory_condemns_no_kernel(inject):
     with pytest.raises(torch.OutOfMemoryError):
         call()
     assert launches(call) == 2
+
+
+def test_every_operator_of_a_back_end_has_its_checked_form():
+    checked = backends.backend(torch.empty(0).device)
+    assert [name for name in vars(Backend) if not name.startswith("_") and not hasattr(checked, name)] == []
 
 
 def test_a_refused_argument_is_still_refused():

@@ -21,7 +21,7 @@ from mxtile.gpu.layout import Output
 from mxtile.gpu.passes import Pass, make_pass
 from mxtile.gpu.planning import Plan
 from mxtile.gpu.product import Results, Rows, multiply
-from mxtile.problems import ExpertWeights
+from mxtile.problems import ExpertWeights, route_dtype
 from mxtile.schedule.options import Shape
 from mxtile.schedule.tiles import Tiling, count
 from mxtile.tensor import QuantizedTensor
@@ -87,9 +87,7 @@ class FusedExperts:
         multiply(first, t, gathered, tokens, self._gate_up, Results(target, inter, self._epilogue, w.gate_up_bias))
         requantizing.run()
 
-        # A route may be too large for float16 until its weight has been applied.
-        route_dtype = torch.float32 if self._dtype == torch.float16 else self._dtype
-        y = ids.new_empty((slots, hidden), dtype=route_dtype)
+        y = ids.new_empty((slots, hidden), dtype=route_dtype(self._dtype))
         t, scattered = self._tiling(second, slots, hidden, inter), Rows(slots, runs, "scattered", routes)
         multiply(second, t, scattered, h, self._down, Results(operands.target(y), hidden, Epilogue(), w.down_bias))
         return _combine(y, ids, weights.contiguous(), self._dtype, limit=experts, by_slot=True)
