@@ -3,7 +3,7 @@
 from mxtile import exchange, migrations, nn, parallel, pickling, schedule
 from mxtile.epilogue import GeGLU, ReLU2, SwiGLU
 from mxtile.formats import FORMATS, Format, get_format
-from mxtile.models import from_pretrained, quantize_model
+from mxtile.models import adapters, from_pretrained, model_methods, quantize_model
 from mxtile.ops.conversion import quantize
 from mxtile.ops.dequant_swiglu import dequant_swiglu
 from mxtile.ops.grouped import grouped_matmul
@@ -15,6 +15,8 @@ from mxtile.tensor import QuantizedTensor
 
 pickling.register()
 migrations.install()
+adapters.install()
+model_methods.install()
 
 __all__ = [
     "FORMATS",

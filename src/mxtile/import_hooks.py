@@ -3,6 +3,7 @@
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import wraps
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -68,3 +69,24 @@ def after_import(name: str, action: Action, *, create: bool = False) -> None:
         _finder.may_be_missing.add(name)
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
+
+
+def wrap_method(module_name: str, class_name: str, method_name: str, wrapper: Callable[..., Any]) -> None:
+    """Replace a method of another library by `wrapper(original, self, ...)`, once its module has been imported.
+
+    A version of the library that lacks the method is left as it is, since importing it must not fail on our account.
+    """
+
+    def replace(module: ModuleType) -> None:
+        owner = getattr(module, class_name, None)
+        original = getattr(owner, method_name, None)
+        if original is None:
+            return
+
+        @wraps(original)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs)
+
+        setattr(owner, method_name, method)
+
+    after_import(module_name, replace)

@@ -76,7 +76,7 @@ def _set_quantizer_state(quantizer: Any, state: dict[str, Any]) -> None:
 
 
 def _set_model_state(model: Any, state: dict[str, Any]) -> None:
-    from mxtile.models.pickling import resume
+    from mxtile.models.packed_model import resume
 
     torch.nn.Module.__setstate__(model, state)
     if state.get("hf_quantizer") in _old_quantizers:

@@ -12,10 +12,9 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from mxtile.models.sharding import ShardedExperts, keep_in_step
 from mxtile.pickling import intercept_attributes, reduced
 
-_REPLACED_METHODS = ("forward", "generate", "resize_token_embeddings")
+_REPLACED_METHODS = ("forward", "generate")
 
 
 def _our_methods(module: torch.nn.Module) -> set[str]:
@@ -29,7 +28,8 @@ def _our_methods(module: torch.nn.Module) -> set[str]:
     return names
 
 
-def _is_on_fast_path(model: torch.nn.Module) -> bool:
+def is_on_fast_path(model: torch.nn.Module) -> bool:
+    """Return whether any module of the model has a `forward` of ours."""
     return any("forward" in _our_methods(module) for module in model.modules())
 
 
@@ -40,10 +40,12 @@ def _reduce_module(module: Any) -> tuple[Any, ...]:
     attributes = {name: value for name, value in attributes.items() if name not in left_out}
     if type(attributes.get("hf_quantizer")) is not quantizer_class():
         return function, arguments, attributes, *rest
-    return reduced("model", {"model_class": type(module), "fast_path": _is_on_fast_path(module)}, attributes)
+    return reduced("model", {"model_class": type(module), "fast_path": is_on_fast_path(module)}, attributes)
 
 
 def _restore_model(model_class: type[torch.nn.Module], fast_path: bool) -> torch.nn.Module:
+    from mxtile.models.packed_model import resume
+
     model = object.__new__(model_class)
 
     def fill(attributes: dict[str, Any]) -> None:
@@ -54,19 +56,8 @@ def _restore_model(model_class: type[torch.nn.Module], fast_path: bool) -> torch
     return model
 
 
-def resume(model: Any, fast_path: bool) -> None:
-    """Give a model that has just been unpickled or copied the methods that were left out."""
-    from mxtile.models.in_place import add_shortcuts
-    from mxtile.models.packed_model import adopt
-
-    if fast_path and not _is_on_fast_path(model):  # a shallow copy shares the modules that are on it
-        add_shortcuts(model)
-    if any(isinstance(module, ShardedExperts) for module in model.modules()):
-        keep_in_step(model)
-    adopt(model)
-
-
 def quantizer_class() -> Any:
+    """Import it late, since its module imports this one."""
     from mxtile.models.hf_quantizer import Quantizer
 
     return Quantizer

@@ -11,6 +11,7 @@ from mxtile.ops.moe import SILU, InputFormats, PreparedExperts, expert_weights, 
 from mxtile.ops.operands import Operand
 from mxtile.schedule import Schedule
 from mxtile.tensor import QuantizedTensor
+from mxtile.tensor.dtypes import FLOATS, check_tensor
 
 
 class Experts(QuantizedModule):
@@ -39,7 +40,9 @@ class Experts(QuantizedModule):
     ) -> None:
         super().__init__()
         checked = expert_weights(gate_up, down, gate_up_bias, down_bias, activation, input_format, schedule)
-        self.activation, self.input_format, self.schedule = activation, input_format, schedule
+        self.activation = activation
+        self.input_format = input_format
+        self.schedule = schedule
         self.num_experts, self.hidden_size, self.intermediate_size = checked.down.shape
         self._set_weight("gate_up", checked.gate_up)
         self._set_weight("down", checked.down)
@@ -48,6 +51,14 @@ class Experts(QuantizedModule):
 
     def _sections(self, name: str) -> int:
         return self.activation.halves if name == "gate_up" else 1
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("gate_up_bias", "down_bias") and value is not None:
+            check_tensor(f"{self._label()}.{name}", value, FLOATS)
+            if value.requires_grad:
+                raise ValueError(f"{self._label()}.{name} is frozen like the weights, so it cannot require a gradient")
+            value = value.detach().float().contiguous()  # the kernels read this very memory, and so see later edits
+        super().__setattr__(name, value)
 
     def forward(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """[T, H], [T, k], [T, k] to [T, H] in x's dtype. Ids of -1 and E contribute nothing."""

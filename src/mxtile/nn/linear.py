@@ -20,7 +20,8 @@ class Linear(QuantizedModule):
     def __init__(self, weight: Operand, bias: torch.Tensor | None = None, input_format: InputFormat = "auto") -> None:
         super().__init__()
         weight = PreparedLinear(as_quantized("weight", weight), input_format).w
-        self.input_format, (self.out_features, self.in_features) = input_format, weight.shape
+        self.input_format = input_format
+        self.out_features, self.in_features = weight.shape
         if bias is not None:
             check_tensor("bias", bias, FLOATS, weight.device)
             if bias.shape != (self.out_features,):
@@ -33,7 +34,7 @@ class Linear(QuantizedModule):
             return linear(x, self.weight, self.bias, self.input_format)
         if self._prepared is None:
             self._prepared = PreparedLinear(self.weight, self.input_format)
-        return self._prepared(x, self._buffers["bias"])
+        return self._prepared(x, self.bias)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"

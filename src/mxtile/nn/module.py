@@ -1,15 +1,14 @@
 """What lets a module with quantized weights move, save and copy like any other."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
 import torch
 
+from mxtile.nn import state_dicts
 from mxtile.ops.conversion import pack
+from mxtile.ops.operands import as_quantized
 from mxtile.tensor import QuantizedTensor
-from mxtile.tensor.dtypes import bits
-
-_PARTS = ("codes", "scales", "zero_points", "global_scale")
 
 
 class QuantizedModule(torch.nn.Module):
@@ -19,21 +18,58 @@ class QuantizedModule(torch.nn.Module):
     _prepared: Any = None  # what the first call derives from the attributes; setting any of them drops it
 
     def _sections(self, name: str) -> int:
+        """Return how many equal runs of this weight's rows are used on their own."""
         return 1
 
+    def _label(self) -> str:
+        """Return what error messages call this layer."""
+        return type(self).__name__
+
+    def _float_names(self) -> tuple[str, ...]:
+        """Return the names that the weights have in the float layer which this one stands for."""
+        return self.weight_names
+
     def _set_weight(self, name: str, weight: QuantizedTensor) -> None:
-        setattr(self, name, pack(weight, self._sections(name)))
+        vars(self)["_prepared"] = None
+        vars(self)[name] = pack(weight, self._sections(name))
+
+    def _checked_weight(self, name: str, value: Any) -> QuantizedTensor:
+        """Return a value that is being assigned to a weight, if it can take that weight's place."""
+        label = f"{self._label()}.{name}"
+        if isinstance(value, torch.nn.Parameter):
+            raise TypeError(f"{label} is packed, so it cannot be a Parameter, be trained or be tied to one")
+        weight = as_quantized(label, value)
+        expected = getattr(self, name).shape
+        if weight.shape != expected:
+            raise ValueError(f"{label} must keep its shape {list(expected)}, got {list(weight.shape)}")
+        return weight
 
     def __setattr__(self, name: str, value: Any) -> None:
-        self.__dict__["_prepared"] = None
-        super().__setattr__(name, value)
+        if name in self.weight_names:
+            self._set_weight(name, self._checked_weight(name, value))
+        else:
+            vars(self)["_prepared"] = None
+            super().__setattr__(name, value)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        if requires_grad:
+            raise ValueError(f"{self._label()} has packed weights, which cannot be trained; train an adapter over them")
+        return super().requires_grad_(False)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        """Weights follow a change of device, and ignore a change of dtype."""
+        """Weights and their float32 biases follow a change of device, and ignore a change of dtype."""
         for name in self.weight_names:
             weight = getattr(self, name)
             self._set_weight(name, weight.to(fn(torch.empty(0, device=weight.device)).device))
-        return super()._apply(fn, recurse)
+
+        def keeping_dtype(tensor: torch.Tensor) -> torch.Tensor:
+            changed = fn(tensor)
+            return changed if changed.dtype == tensor.dtype else tensor.to(changed.device)
+
+        if recurse:
+            for child in self.children():
+                child._apply(fn)
+        return super()._apply(keeping_dtype, recurse=False)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_prepared": None}
@@ -43,14 +79,27 @@ class QuantizedModule(torch.nn.Module):
         for name in self.weight_names:
             self._set_weight(name, getattr(self, name))
 
-    def _parts(self, name: str) -> dict[str, torch.Tensor]:
-        weight = getattr(self, name).stored
-        return {part: tensor for part in _PARTS if (tensor := getattr(weight, part)) is not None}
-
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name in self.weight_names:
-            destination.update({f"{prefix}{name}.{part}": tensor for part, tensor in self._parts(name).items()})
+            destination.update(state_dicts.entries(prefix + name, getattr(self, name)))
+
+    def _read_weights(self, state: Mapping[str, Any], prefix: str) -> dict[str, QuantizedTensor]:
+        """Return the weights that a state dict holds for this layer. Raise if any does not fit, strict or not."""
+        weights = {}
+        for name, float_name in zip(self.weight_names, self._float_names()):
+            own = getattr(self, name)
+            try:
+                if prefix + float_name in state:
+                    raise ValueError(
+                        f"the state dict holds a plain {float_name}, and this layer holds packed {own.format}"
+                    )
+                weight = state_dicts.read(state, prefix + name, own)
+            except (TypeError, ValueError) as error:
+                raise RuntimeError(f"cannot load {prefix}{name}: {error}") from error
+            if weight is not None:
+                weights[name] = weight
+        return weights
 
     def _load_from_state_dict(
         self,
@@ -62,20 +111,26 @@ class QuantizedModule(torch.nn.Module):
         unexpected: list[str],
         errors: list[str],
     ) -> None:
-        rest, self._prepared = dict(state), None
+        weights = self._read_weights(state, prefix)
+        weight_keys: set[str] = set()
         for name in self.weight_names:
-            old, parts = getattr(self, name), self._parts(name)
-            keys = {part: f"{prefix}{name}.{part}" for part in parts}
-            missing += [key for key in keys.values() if key not in rest]
-            found = {part: rest.pop(key) for part, key in keys.items() if key in rest}
-            if not found:
-                continue
-            device = next(iter(found.values())).device if old.device.type == "meta" else old.device
-            parts |= {part: bits(t).to(device, copy=True).view(t.dtype) for part, t in found.items()}
-            try:
-                new = QuantizedTensor.from_parts(**{"scales": None, **parts}, format=old.format, shape=old.stored.shape)  # type: ignore[arg-type]
-            except (TypeError, ValueError) as error:
-                errors.append(f"{prefix}{name}: {error}")
-            else:
-                self._set_weight(name, new.mT if old.transposed else new)
-        super()._load_from_state_dict(rest, prefix, metadata, strict, missing, unexpected, errors)
+            missing += [
+                key for key in state_dicts.required_keys(prefix + name, getattr(self, name)) if key not in state
+            ]
+            weight_keys |= state_dicts.all_keys(prefix + name)
+        others = {key: value for key, value in state.items() if key not in weight_keys}
+        earlier_errors = len(errors)
+        super()._load_from_state_dict(others, prefix, metadata, strict, missing, unexpected, errors)
+        self._prepared = None
+        if len(errors) > earlier_errors:
+            return
+        for name, weight in weights.items():
+            device = getattr(self, name).device
+            self._set_weight(name, state_dicts.copy_to(weight, weight.device if device.type == "meta" else device))
+
+
+def check_state_dict(parent: torch.nn.Module, state: Mapping[str, Any], prefix: str) -> None:
+    """Raise if any quantized module under `parent` would refuse this state dict, before any of it has been loaded."""
+    for path, module in parent.named_modules(prefix=prefix.removesuffix(".")):
+        if isinstance(module, QuantizedModule):
+            module._read_weights(state, f"{path}." if path else "")

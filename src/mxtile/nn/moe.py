@@ -6,6 +6,7 @@ import torch
 
 from mxtile.nn.experts import Experts
 from mxtile.nn.linear import Linear
+from mxtile.nn.module import check_state_dict
 from mxtile.ops.operands import Operand
 from mxtile.ops.route import route
 from mxtile.tensor.dtypes import FLOATS, check_tensor
@@ -49,11 +50,18 @@ class MoE(torch.nn.Module):
             **routing,
         )
         self.router = _projection("router", router, router_bias, (experts.num_experts, experts.hidden_size))
-        self.experts, self.shared, self.top_k, self.routing = experts, shared, top_k, routing
+        self.experts = experts
+        self.shared = shared
+        self.top_k = top_k
+        self.routing = routing
         self.shared_gate = (
             None if shared_gate is None else _projection("shared_gate", shared_gate, None, (1, experts.hidden_size))
         )
         self.register_buffer("correction_bias", None if correction_bias is None else correction_bias.detach().clone())
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        check_state_dict(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         check_tensor("x", x, FLOATS)

@@ -114,6 +114,29 @@ class QuantizedTensor:
         return torch.float32
 
     @property
+    def requires_grad(self) -> bool:
+        """Always False. It is a property so that code which unfreezes weights gets an error, and is not ignored."""
+        return False
+
+    @requires_grad.setter
+    def requires_grad(self, requires_grad: bool) -> None:
+        if requires_grad:
+            raise ValueError(f"{self!r} cannot be trained; train an adapter over it, or its dequantize()")
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        self.requires_grad = requires_grad
+        return self
+
+    @property
+    def data(self) -> Any:
+        """Refused, since libraries read and replace a weight's floats through this."""
+        raise AttributeError(f"{self!r} has no float data to read or change; dequantize() gives a copy of its values")
+
+    @data.setter
+    def data(self, value: Any) -> None:
+        raise AttributeError(f"{self!r} cannot be changed in place; assign a new QuantizedTensor to its layer")
+
+    @property
     def nbytes(self) -> int:
         return sum(t.nbytes for t in self.tensors())
 
