@@ -61,7 +61,7 @@ def _loading(name: str, folder: Path, quantize: str | None, packed: int) -> Case
 def cases(format: str, sizes: Sizes) -> Iterator[Case]:
     """One layer from the page cache: quantized as it is read, and from a checkpoint that holds the format."""
     from mxtile.bench.in_transformers import no_progress_bars, one_layer
-    from mxtile.models.schemes.compressed_tensors import WRITTEN
+    from mxtile.models.writing.groups import WRITTEN
 
     sizes = sizes._replace(hidden=round_up(sizes.hidden, 128), inter=round_up(sizes.inter, 128))  # whole blocks
     name = f"{','.join(map(str, sizes))} {format}"

@@ -1,7 +1,12 @@
+"""`mxtile quantize`."""
+
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from math import isnan
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.progress import Progress
@@ -10,6 +15,33 @@ from mxtile.cli import options
 from mxtile.cli.console import err, out, size
 from mxtile.formats import get_format
 from mxtile.models.recipe import Recipe
+
+if TYPE_CHECKING:
+    from mxtile.models.writing.conversion import Conversion, Loss
+
+
+@contextmanager
+def _exiting_on_signals() -> Iterator[None]:
+    """Turn a termination or a closed terminal into an exception, which removes what was written so far."""
+    with ExitStack() as restore:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) is not signal.SIG_IGN:  # as it is under nohup
+                previous = signal.signal(number, lambda received, _: sys.exit(128 + received))
+                restore.callback(signal.signal, number, previous)
+        yield
+
+
+def _run(conversion: "Conversion", shard_bytes: int) -> int:
+    width = max(len(output.layer.name) for output in conversion.outputs)
+    with Progress(console=err, transient=True, disable=not err.is_terminal, redirect_stdout=out.is_terminal) as bar:
+        task = bar.add_task("Quantizing", total=len(conversion.outputs))
+
+        def report(loss: "Loss | None") -> None:
+            if loss:
+                out.print(f"{loss.layer:{width}}  {loss.format!s:9}  {loss.error:.4f}", soft_wrap=True)
+            bar.advance(task)
+
+        return conversion.run(report, shard_bytes)
 
 
 def quantize(
@@ -23,27 +55,14 @@ def quantize(
     trust_remote_code: options.Trust = False,
 ) -> None:
     """Write a quantized checkpoint, and show each layer's relative error."""
+    if isnan(shard_size):
+        raise ValueError("--shard-size must be a number of GB, got nan")
     experts = None if format == "none" else get_format(format, argument="--format")
-    recipe = Recipe.checked(experts, options.unless_none(dense), rule)
-    with options.quietly():
+    dense_format = None if dense is None or dense == "none" else get_format(dense, argument="--dense")
+    recipe = Recipe.checked(experts, dense_format, rule)
+    with options.quietly(), _exiting_on_signals():
         from mxtile.models.writing.conversion import Conversion
 
         conversion = Conversion(model, folder, recipe, overwrite, trust_remote_code=trust_remote_code)
-        width = max(len(output.layer.name) for output in conversion.outputs)
-        # An exception removes what was written so far, which a plain termination would leave behind.
-        previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-        try:
-            with Progress(
-                console=err, transient=True, disable=not err.is_terminal, redirect_stdout=out.is_terminal
-            ) as bar:
-                task = bar.add_task("Quantizing", total=len(conversion.outputs))
-
-                def report(loss: Any) -> None:
-                    if loss:
-                        out.print(f"{loss.layer:{width}}  {loss.format!s:9}  {loss.error:.4f}", soft_wrap=True)
-                    bar.advance(task)
-
-                written = conversion.run(report, int(shard_size * 1e9))
-        finally:
-            signal.signal(signal.SIGTERM, previous)
+        written = _run(conversion, int(shard_size * 1e9))
     out.print(f"Wrote {size(written)} of weights to {folder}", soft_wrap=True)

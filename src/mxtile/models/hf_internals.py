@@ -219,3 +219,9 @@ def load_tensors(
         weight_mapping=conversions, device_map={"": device}, dtype=dtype
     )
     _loader().convert_and_load_state_dict_in_model(model=model, state_dict=tensors, load_config=settings)
+
+
+def default_conversions(model: Any) -> list[Conversion]:
+    """Return the conversions that `save_pretrained` undoes for a model that was not loaded."""
+    conversions = import_module("transformers.conversion_mapping").get_model_conversion_mapping(model, add_legacy=False)
+    return [each for each in conversions if not isinstance(each, _loader().PrefixChange)]

@@ -1,6 +1,7 @@
 """mxtile as a quantizer of transformers, which gives it a say in loading and in `save_pretrained`."""
 
 from collections.abc import Sequence
+from functools import wraps
 from typing import Any
 
 import torch
@@ -8,17 +9,20 @@ from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from mxtile.models.writing.in_memory import model_tensors
+from mxtile.models import hf_internals, packed_model
+from mxtile.models.writing import in_memory
+from mxtile.models.writing.source import Source
 
 _METHOD = "mxtile"
 
 
 @register_quantization_config(_METHOD)
 class Settings(QuantizationConfigMixin):
-    """`withheld` parameters are not for transformers to read, nor are the modules that match `patterns` unexpected."""
+    """`withheld` parameters are not for transformers to read."""
 
-    def __init__(self, withheld: Sequence[str] = (), patterns: Sequence[str] = ()) -> None:
-        self.quant_method, self.withheld, self.patterns = _METHOD, withheld, patterns
+    def __init__(self, withheld: Sequence[str] = ()) -> None:
+        self.quant_method = _METHOD
+        self.withheld = withheld
 
     def to_dict(self) -> dict[str, Any]:
         return {"quant_method": _METHOD}
@@ -29,47 +33,60 @@ class Quantizer(HfQuantizer):
     is_trainable = True  # adapters can train over the frozen weights
     conversions: list[Any] | None = None  # from the checkpoint's names to the model's
     method: str | None = None  # the checkpoint's scheme
+    source: Source | None = None  # what else of the checkpoint is saved again
 
     def is_serializable(self) -> bool:
         return True
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        """A withheld parameter becomes a plain meta tensor, which the family's code can still initialise."""
+        """Make each withheld parameter a plain meta tensor, which the family's code can still initialise."""
         for name in self.quantization_config.withheld:
-            if name in model.all_tied_weights_keys:
+            if name in hf_internals.tied_weights(model):
                 untie(model, name)
             path, _, key = name.rpartition(".")
             module = model.get_submodule(path)
             placeholder = torch.empty_like(getattr(module, key), device="meta")
-            placeholder._is_hf_initialized = True  # type: ignore[attr-defined]
+            hf_internals.mark_initialized(placeholder)
             delattr(module, key)
             setattr(module, key, placeholder)
-        patterns = {rf"(^|\.){pattern}\.\w+$" for pattern in self.quantization_config.patterns}
-        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *patterns}
-
-    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, torch.Tensor] | None, dict[str, str]]:
-        if getattr(model, "_hf_peft_config_loaded", False):
-            return None, {}  # only the adapter is saved
-        tensors, settings = model_tensors(model, self.conversions, self.method)
-        vars(model.config).pop("quantization_config", None)
-        if settings:
-            model.config.quantization_config = settings
-        return tensors, {}
 
 
 def untie(model: Any, name: str) -> None:
-    """The output head is about to differ from the embedding."""
-    del model.all_tied_weights_keys[name]
+    """Record that the output head is about to differ from the embedding."""
+    del hf_internals.tied_weights(model)[name]
     for config in (model.config, model.config.get_text_config()):
         config.tie_word_embeddings = False
 
 
-def attach(model: Any, conversions: list[Any] | None, method: str | None) -> None:
-    quantizer = model.hf_quantizer = Quantizer(Settings(), pre_quantized=False)
-    quantizer.conversions, quantizer.method = conversions, method
-    model._weight_conversions = []  # the quantizer hands over tensors that have their names on disk already
-    model.is_quantized = False  # or transformers would refuse to cast and train what is still float
+def attach(model: Any, conversions: list[Any] | None, method: str | None, source: Source | None = None) -> None:
+    """Mark a model as mxtile's, with what `save_pretrained` must know of its checkpoint."""
+    quantizer = Quantizer(Settings(), pre_quantized=False)
+    quantizer.conversions = conversions
+    quantizer.method = method
+    quantizer.source = source
+    model.hf_quantizer = quantizer
+    hf_internals.set_loaded_conversions(model, [])  # They are the quantizer's to undo.
+    model.is_quantized = False  # Otherwise transformers would refuse to cast and train what is still float.
     vars(model).pop("quantization_method", None)
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
             vars(module.config).pop("quantization_config", None)
+    packed_model.adopt(model)
+
+
+_transformers_save_pretrained = PreTrainedModel.save_pretrained
+
+
+@wraps(_transformers_save_pretrained)
+def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
+    is_ours = isinstance(getattr(model, "hf_quantizer", None), Quantizer)
+    if is_ours and not hf_internals.has_adapter(model):
+        in_memory.save_pretrained(model, *args, **kwargs)
+    else:
+        _transformers_save_pretrained(model, *args, **kwargs)
+
+
+# transformers writes over a checkpoint file by file, and never tells a quantizer which folder it is writing. So the
+# method is wrapped, and stays as it was for any other model. One set on the model would refer back to it, and keep its
+# weights in memory until the next collection of cycles.
+PreTrainedModel.save_pretrained = _save_pretrained

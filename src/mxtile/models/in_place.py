@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from mxtile.models import hf_quantizer
+from mxtile.models import hf_internals, hf_quantizer
 from mxtile.models.attention import Attention
 from mxtile.models.layers import Layer, dense_layers, expert_layers, quantizable
 from mxtile.models.packed_modules import ModelExperts, build
@@ -21,7 +21,7 @@ from mxtile.parallel import ExpertParallel
 def replace(model: Any, module: Any) -> None:
     name = module.layer.name
     model.set_submodule(name, module.train(model.training))
-    if f"{name}.weight" in model.all_tied_weights_keys:
+    if f"{name}.weight" in hf_internals.tied_weights(model):
         hf_quantizer.untie(model, f"{name}.weight")
 
 
@@ -41,13 +41,15 @@ def _quantize_rest(model: Any, recipe: Recipe) -> None:
     layers = expert_layers(model) + [module.layer for module in packed if recipe.experts and not module.formats]
     if recipe.dense:
         # No checkpoint could hold a layer that the family cuts from a larger tensor, or that others are tied to.
-        names, sources = Names(model), model.all_tied_weights_keys.values()
+        names = Names(model)
+        sources = hf_internals.tied_weights(model).values()
         weights = {f"{layer.name}.weight": layer for layer in dense_layers(model)}
         dense = [layer for key, layer in weights.items() if key not in sources and not names.comes_reshaped(key)]
         layers += quantizable(model, dense, layers + [module.layer for module in packed])
     for layer in layers:
         if any(parameter.is_meta for parameter in model.get_submodule(layer.name).parameters()):
             raise ValueError(f"{layer.name} has no values to quantize: it is on the meta device, or offloaded")
+    recipe = recipe.sharing_scales(layers, lambda layer: model.get_submodule(layer.name).weight)
     for layer in layers:
         tensors = {key: recipe.apply(layer, key, t) for key, t in _floats(model.get_submodule(layer.name), layer)}
         formats = {key: format for key in layer.matrices if (format := recipe.format_for(layer, key)) and format.scale}
@@ -87,8 +89,6 @@ def quantize_in_place(model: Any, recipe: Recipe) -> Any:
     if not (packed or expert_layers(model) or (recipe.dense and not recipe.experts)):
         raise no_experts(model)
     apply_recipe(model, recipe)
-    if quantizer is not None:
-        hf_quantizer.attach(model, quantizer.conversions, quantizer.method)
-    else:
-        hf_quantizer.attach(model, getattr(model, "_weight_conversions", None), None)
+    if quantizer is None:
+        hf_quantizer.attach(model, hf_internals.loaded_conversions(model), method=None)
     return model

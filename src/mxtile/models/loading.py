@@ -15,6 +15,7 @@ from mxtile.models.reading.opening import Opened, open_checkpoint
 from mxtile.models.reading.weights import no_experts
 from mxtile.models.recipe import Recipe
 from mxtile.models.sharding import ShardedExperts, keep_in_step
+from mxtile.models.writing.source import remember
 from mxtile.parallel import share
 
 _FILE_OPTIONS = *HUB_OPTIONS, "variant", "code_revision", "use_safetensors"  # These have done their work by now.
@@ -73,7 +74,9 @@ def load(name: str, recipe: Recipe, expert_parallel: Any, options: dict[str, Any
     group = None if expert_parallel is True else expert_parallel
     shares = _shares(opened, group) if expert_parallel else {}
 
+    source = remember(opened)
     model, report = _load_floats(opened)
+    contents.recipe = recipe.sharing_scales(contents.layers, lambda layer: contents.read(layer, "weight", lambda t: t))
     for layer in logging.tqdm(contents.layers, desc="Packing layers"):
         mine = shares.get(layer.name)
         module = read_module(contents, layer, opened.options["dtype"], _device_near(model, layer.name), mine)
@@ -81,6 +84,6 @@ def load(name: str, recipe: Recipe, expert_parallel: Any, options: dict[str, Any
     apply_recipe(model, recipe)
     if expert_parallel:
         keep_in_step(model)
-    attach(model, opened.names.used(), contents.method)
+    attach(model, opened.names.used(), contents.method, source)
     prediction.remember_source(model, contents.checkpoint)
     return (model, report) if wants_report else model

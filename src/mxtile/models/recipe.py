@@ -1,6 +1,8 @@
 """What the caller asks to be quantized, and how."""
 
-from typing import NamedTuple, Self
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -13,6 +15,27 @@ from mxtile.ops.conversion import quantize
 from mxtile.ops.moe import InputFormats
 from mxtile.ops.operands import InputFormat, Operand, row_format
 from mxtile.reference.scales import global_scale
+
+# Dense layers that vLLM or SGLang runs as one product, where a module has several from the same set.
+_FUSED = (
+    {"q_proj", "k_proj", "v_proj", "g_proj", "b_proj", "f_a_proj", "g_a_proj", "q_a_proj", "kv_a_proj_with_mqa"}
+    | {"kv_proj", "gate_proj", "up_proj", "w1", "w3"},
+    {"f_b_proj", "g_b_proj"},
+    {"in_proj_qkv", "in_proj_z"},
+    {"in_proj_b", "in_proj_a"},
+    {"index_q_proj", "index_k_proj"},
+    {"wk", "weights_proj"},
+)
+
+
+def _fused_groups(layers: Iterable[Layer]) -> list[list[Layer]]:
+    groups = defaultdict(list)
+    for layer in layers:
+        parent, _, child = layer.name.rpartition(".")
+        for index, names in enumerate(_FUSED):
+            if child in names and not layer.activation:
+                groups[parent, index].append(layer)
+    return [group for group in groups.values() if len(group) > 1]
 
 
 def usable_device(argument: str, device: torch.device | str) -> torch.device:
@@ -32,6 +55,7 @@ class Recipe(NamedTuple):
     input_format: InputFormats = "auto"
     experts_device: torch.device | None = None
     shortcuts: bool = True
+    global_scales: Mapping[str, torch.Tensor] = {}  # of the dense layers that share one, by name
 
     @classmethod
     def checked(
@@ -68,17 +92,42 @@ class Recipe(NamedTuple):
             return None
         return self.experts if layer.activation else self.dense
 
+    def sharing_scales(self, layers: Iterable[Layer], weight_of: Callable[[Layer], Operand]) -> Self:
+        """Return a recipe that gives one global scale to the dense layers that other engines fuse.
+
+        A fused layer has one global scale, so those engines would apply one layer's to the others' codes.
+        """
+        if self.dense is None or not self.dense.two_level:
+            return self
+        shared: dict[str, torch.Tensor] = {}
+        for group in _fused_groups(layers):
+            weights = (weight for weight in map(weight_of, group) if isinstance(weight, torch.Tensor))
+            peaks = [weight.detach().nan_to_num(0.0, 0.0, 0.0).abs().amax().float().cpu() for weight in weights]
+            if peaks:
+                scale = global_scale(self.dense, torch.stack(peaks)[None])
+                shared |= {layer.name: scale for layer in group}
+        return self._replace(global_scales=shared)
+
+    def _global_scale(self, layer: Layer, format: Format, tensor: torch.Tensor) -> torch.Tensor | None:
+        if not format.two_level:
+            return None
+        shared = self.global_scales.get(layer.name)
+        scale = global_scale(format, tensor) if shared is None else shared.to(tensor.device)
+        # Some checkpoints hold the reciprocal of the global scale, so it must be one that survives the trip.
+        return scale.reciprocal().reciprocal()
+
     def apply(self, layer: Layer, name: str, tensor: Operand) -> Operand:
-        """A tensor of the layer as it will be kept. Matrices are [..., N, K]."""
+        """Return a tensor of the layer as it will be kept. Matrices are [..., N, K]."""
         format = self.format_for(layer, name)
         if format is None or not isinstance(tensor, torch.Tensor):
             return tensor
         if format.scale is None:
             return quantize(tensor, format).codes
-        # Some checkpoints hold the reciprocal of the global scale, so it must be one that survives the trip.
-        scale = global_scale(format, tensor).reciprocal().reciprocal() if format.two_level else None
+        scale = self._global_scale(layer, format, tensor)
         rule = self.rule if format.scale == E8M0 else "floor"
         if not layer.is_paired(name) or format.block[0] == 1:
             return quantize(tensor, format, rule=rule, global_scale=scale)
-        pair = stacking.split(tensor, layer.interleaved)
-        return stacking.join([quantize(t, format, rule=rule, global_scale=scale) for t in pair], layer.interleaved)  # type: ignore[arg-type]
+        # Checkpoints store the gate and the up projection apart, so no block may have rows from both.
+        halves: list[Any] = stacking.split(tensor, layer.interleaved)
+        quantized = [quantize(half, format, rule=rule, global_scale=scale) for half in halves]
+        return stacking.join(quantized, layer.interleaved)

@@ -1,6 +1,7 @@
 """From a checkpoint to a quantized one, with only a layer and a shard in memory."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from math import sqrt
 from pathlib import Path
@@ -9,11 +10,15 @@ from typing import Any, NamedTuple
 import torch
 
 from mxtile.formats import Format
+from mxtile.models import hf_internals
 from mxtile.models.layers import Layer
 from mxtile.models.reading.opening import open_checkpoint
 from mxtile.models.recipe import Recipe
 from mxtile.models.tensor_names import on_disk
-from mxtile.models.writing import folders
+from mxtile.models.writing import card, companions, destination, folders, staging
+from mxtile.models.writing.copied import Copied
+from mxtile.models.writing.settings import with_settings
+from mxtile.models.writing.source import read_calibration
 from mxtile.models.writing.tensors import Output, Saver
 from mxtile.ops.operands import Operand
 from mxtile.tensor import QuantizedTensor
@@ -25,71 +30,133 @@ class Loss(NamedTuple):
     error: float  # the norm of what quantizing changed, over the norm of the weights
 
 
+Report = Callable[[Loss | None], None]
+
+
+@dataclass
+class _Squares:
+    """The sums of squares behind a layer's relative error."""
+
+    errors: float = 0.0
+    weights: float = 0.0
+
+    def add(self, weights: torch.Tensor, quantized: QuantizedTensor) -> None:
+        self.errors += float(torch.linalg.vector_norm(quantized.dequantize().sub_(weights))) ** 2
+        self.weights += float(torch.linalg.vector_norm(weights.float())) ** 2
+
+    def relative_error(self) -> float:
+        return sqrt(self.errors / self.weights) if self.weights else 0.0
+
+
 class Conversion:
-    """Everything that can be refused is refused when this is made."""
+    """A conversion that is ready to run. Whatever can be refused without reading the weights is refused here."""
 
     def __init__(self, name: str, out: Path, recipe: Recipe, overwrite: bool = False, **options: Any) -> None:
         for format in (recipe.experts, recipe.dense):
             if format and not format.scale:
                 raise ValueError(f"{format} is a float type, not a quantized format")
-        folders.check_target(out, name, overwrite)
-        self._out, self._overwrite, self._recipe = out, overwrite, recipe
-        self._opened = opened = open_checkpoint(name, recipe, options)
-        contents, catalog, model = opened.contents, opened.contents.catalog, opened.skeleton
+        self._out = out
+        self._overwrite = overwrite
+        self._recipe = recipe
+        # The destination is checked before a source on the Hub is downloaded, and again once its files are known.
+        self._originals = list(Path(name).iterdir()) if Path(name).is_dir() else []
+        destination.check_folder(out)
+        staging.recover(out)
+        self._check_destination()
+
+        self._opened = open_checkpoint(name, recipe, options)
+        contents = self._opened.contents
         contents.require_experts()
-        self.outputs = [Output(layer, contents.formats(layer), contents.asymmetric(layer)) for layer in contents.layers]
-        if not any(self._changes(output.layer, key) for output in self.outputs for key in output.layer.matrices):
+        outputs = (Output(layer, contents.formats(layer), contents.asymmetric(layer)) for layer in contents.layers)
+        self.outputs = [output for output in outputs if output.formats or self._is_stored_quantized(output.layer)]
+        if not any(self._new_format(layer, key) for layer in contents.layers for key in layer.matrices):
             raise ValueError(f"{name} has nothing left to quantize in this way")
-        # Whatever the model does not read, such as extra prediction layers, is copied with the float weights.
-        taken = {*catalog.keys(contents.parameters), *catalog.unused} - {*catalog.keys(contents.shared)}
-        self._copied = [key for key in contents.checkpoint.entries if key not in taken]
-        self._unties = any(name in model.all_tied_weights_keys for name in contents.parameters)
-        floats = [key for key in self._copied if len(contents.checkpoint.entries[key].shape) > 1]
-        floats += on_disk(model, opened.names.used(), dict.fromkeys(contents.expanded, torch.empty(0)))
-        self._saver = Saver(model, opened.names.used(), self.outputs, floats, contents.method)
-        old, new = contents.method, (self._saver.settings or {}).get("quant_method")
-        codes = [key for key in self._copied if contents.checkpoint.entries[key].dtype.itemsize == 1]
-        if codes and old and new and old != new:
-            raise ValueError(f"{codes[0]} is not part of the model, so it cannot be moved from {old} to another scheme")
+        self._saver = self._make_saver()
 
-    def _changes(self, layer: Layer, name: str) -> Format | None:
-        is_quantized = self._opened.contents.catalog.is_quantized(f"{layer.name}.{name}")
-        return None if is_quantized else self._recipe.format_for(layer, name)
+        companions.fetch(contents.checkpoint)
+        self._source = contents.checkpoint.folder
+        self._companions = list(companions.find(self._source))
+        self._originals += self._companions
+        self._originals += {self._source / entry.file for entry in contents.checkpoint.entries.values()}
+        self._check_destination()
 
-    def _quantize(self, layer: Layer, name: str, squares: list[float], tensor: Operand) -> Operand:
-        q = self._recipe.apply(layer, name, tensor)
-        if isinstance(tensor, torch.Tensor) and isinstance(q, QuantizedTensor):
-            for index in range(len(tensor)) if tensor.ndim == 3 else [None]:
-                before, after = (tensor, q) if index is None else (tensor[index], q[index])
-                if not before.isfinite().all():
+    def _check_destination(self) -> None:
+        destination.check_folder(self._out)
+        destination.check_apart(self._out, self._originals)
+        destination.check_vacant(self._out, self._overwrite)
+
+    def _is_stored_quantized(self, layer: Layer) -> bool:
+        return any(self._opened.contents.catalog.is_quantized(f"{layer.name}.{name}") for name in layer.matrices)
+
+    def _make_saver(self) -> Saver:
+        opened = self._opened
+        contents = opened.contents
+        catalog = contents.catalog
+        # The rest is copied: the float weights, and whatever the model does not read, such as prediction layers.
+        rewritten = [f"{output.layer.name}.{name}" for output in self.outputs for name in output.layer.shapes]
+        taken = {*catalog.keys(rewritten + contents.expanded), *catalog.unused} - {*catalog.keys(contents.shared)}
+        rest = [key for key in contents.checkpoint.entries if key not in taken]
+        expanded = {name: opened.skeleton.get_parameter(name) for name in contents.expanded}
+        return Saver(
+            opened.skeleton,
+            opened.names.used(),
+            self.outputs,
+            floats=on_disk(opened.skeleton, opened.names.used(), expanded),
+            copied=Copied(contents, rest, opened.options["dtype"]),
+            calibration=read_calibration(opened),
+            method=contents.method,
+        )
+
+    def _new_format(self, layer: Layer, name: str) -> Format | None:
+        """Return the format that this conversion quantizes a tensor to, if it does."""
+        is_packed = any(stored.is_packed for stored in self._opened.contents.catalog.pieces(f"{layer.name}.{name}"))
+        return None if is_packed else self._recipe.format_for(layer, name)
+
+    def _quantize(self, recipe: Recipe, layer: Layer, name: str, squares: _Squares, tensor: Operand) -> Operand:
+        result = recipe.apply(layer, name, tensor)
+        if isinstance(tensor, torch.Tensor) and isinstance(result, QuantizedTensor):
+            # Stacked experts are measured one at a time, to hold only one of them as float32.
+            pairs = [(tensor, result)] if tensor.ndim == 2 else ((each, result[e]) for e, each in enumerate(tensor))
+            for weights, quantized in pairs:
+                if not weights.isfinite().all():
                     raise ValueError(f"{layer.name}.{name} has values that are not finite")
-                squares[0] += float(torch.linalg.vector_norm(after.dequantize().sub_(before))) ** 2
-                squares[1] += float(torch.linalg.vector_norm(before, dtype=torch.float32)) ** 2
-        return q
+                squares.add(weights, quantized)
+        return result
 
-    def _tensors(self, report: Callable[[Loss | None], None]) -> Iterator[tuple[str, torch.Tensor]]:
-        opened, contents = self._opened, self._opened.contents
-        yield from ((key, contents.checkpoint.read(key)) for key in self._copied)
+    def _tensors(self, report: Report) -> folders.NamedTensors:
+        opened = self._opened
+        contents = opened.contents
+        yield from self._saver.from_source()
         for name in contents.expanded:
             yield from on_disk(opened.skeleton, opened.names.used(), {name: contents.read_expanded(name)}).items()
+        recipe = self._recipe.sharing_scales(contents.layers, lambda layer: contents.read(layer, "weight", lambda t: t))
         for output in self.outputs:
-            layer, squares = output.layer, [0.0, 0.0]
+            layer = output.layer
+            squares = _Squares()
             for name in layer.shapes:
-                tensor = contents.read(layer, name, partial(self._quantize, layer, name, squares))
-                yield from self._saver.tensors(output, {name: tensor}, None)
-            format = self._changes(layer, layer.matrices[0])
-            report(Loss(layer.name, format, sqrt(squares[0] / (squares[1] or 1))) if format else None)
+                tensor = contents.read(layer, name, partial(self._quantize, recipe, layer, name, squares))
+                yield from self._saver.parameter(output, name, tensor)
+            format = self._new_format(layer, layer.matrices[0])
+            report(Loss(layer.name, format, squares.relative_error()) if format else None)
 
-    def run(self, report: Callable[[Loss | None], None], shard_bytes: int = 2 * 10**9) -> int:
-        """Returns the bytes of weights written. `report` hears of each output, with its loss if it was quantized."""
+    def _config(self) -> dict[str, Any]:
         contents = self._opened.contents
-        config = contents.checkpoint.json("config.json") or {}
-        for part in (config, *(each for each in config.values() if isinstance(each, dict))):
-            part.pop("quantization_config", None)
-            if self._unties and (part is config or "tie_word_embeddings" in part):
-                part["tie_word_embeddings"] = False
-        with folders.staged(self._out, contents.checkpoint.name, self._overwrite) as folder:
-            folders.copy_companions(contents.checkpoint, folder)
+        tied = hf_internals.tied_weights(self._opened.skeleton)
+        unties_head = any(name in tied for name in contents.taken)
+        return with_settings(contents.checkpoint.json("config.json") or {}, self._saver.settings, unties_head)
+
+    def _find_stale(self, out: Path) -> set[Path]:
+        self._check_destination()  # Hours may have passed.
+        return destination.stale_model(out)
+
+    def run(self, report: Report, shard_bytes: int = folders.SHARD_BYTES) -> int:
+        """Write the checkpoint, and return the bytes of its weights.
+
+        `report` hears of each of the `outputs`, with its loss if it was quantized here.
+        """
+        with staging.staged(self._out, self._find_stale) as folder:
+            companions.copy(self._companions, self._source, folder)
             size = folders.write_shards(folder, self._tensors(report), shard_bytes)
-            folders.write_json(folder / "config.json", config | {"quantization_config": self._saver.settings})
+            folders.write_json(folder / "config.json", self._config())
+            card.write(folder, self._saver.card(), source=self._source, replaced=self._out)
         return size

@@ -1,79 +1,92 @@
 """Choosing a scheme for a model's quantized layers, and the `quantization_config` that describes them in it."""
 
-import re
-from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from mxtile.formats import FORMATS, Format
+from mxtile.formats import FORMATS
 from mxtile.formats.elements import E4M3, E8M0
 from mxtile.models.schemes import compressed_tensors
-from mxtile.models.tensor_names import pattern
+from mxtile.models.writing import groups, plain_transformers
+from mxtile.models.writing.projections import FloatLayers, Projection
 
 
-class Module(NamedTuple):
-    """A quantized linear layer as checkpoints see it. The first expert stands for them all."""
-
-    names: tuple[str, str]  # on disk and in the model
-    format: Format
-    asymmetric: bool
-    is_expert: bool
-    columns: int
+class Choice(NamedTuple):
+    settings: dict[str, Any]
+    obstacle: str | None = None  # why transformers alone does not load the checkpoint
 
 
-def _native(modules: list[Module], unquantized: list[str], family: str) -> dict[str, Any] | None:
-    """The scheme of gpt-oss or of DeepSeek, where one fits: more programs read those."""
-    fp4 = all(m.format == FORMATS["mxfp4"] and m.columns % 32 == 0 for m in modules if m.is_expert)
-    if family == "gpt_oss":
-        fits = fp4 and all(m.is_expert for m in modules)
-        return {"quant_method": "mxfp4", "modules_to_not_convert": unquantized} if fits else None
-    fp4 = fp4 and family == "deepseek_v4" and any(m.is_expert for m in modules)
-    formats = {m.format for m in modules if not (fp4 and m.is_expert)} or {FORMATS["fp8_block"]}
-    format = formats.pop()
+def _is_mxfp4(projection: Projection) -> bool:
+    return projection.format == FORMATS["mxfp4"] and projection.shape[1] % 32 == 0
+
+
+def _gpt_oss(projections: Sequence[Projection], floats: FloatLayers) -> dict[str, Any] | None:
+    """Return the settings of gpt-oss's scheme, if it holds these layers."""
+    if not all(projection.is_expert and _is_mxfp4(projection) for projection in projections):
+        return None
+    return {"quant_method": "mxfp4", "modules_to_not_convert": floats.dense + floats.experts}
+
+
+def _deepseek(projections: Sequence[Projection], floats: FloatLayers, family: str) -> dict[str, Any] | None:
+    """Return the settings of DeepSeek's scheme, if it holds these layers."""
+    experts = [projection for projection in projections if projection.is_expert]
+    has_fp4_experts = family == "deepseek_v4" and bool(experts) and all(map(_is_mxfp4, experts))
+    formats = {each.format for each in projections if not (has_fp4_experts and each.is_expert)}
+    format = formats.pop() if formats else FORMATS["fp8_block"]
     if formats or format.element != E4M3 or format.name != "fp8_block" or None in format.block:
         return None
-    return {
+    settings = {
         "quant_method": "fp8",
         "fmt": "e4m3",
         "activation_scheme": "dynamic",
         "weight_block_size": list(format.block),
-        "scale_fmt": "ue8m0" if format.scale == E8M0 else "float",
-        "expert_dtype": "fp4" if fp4 else "fp8",
-        "modules_to_not_convert": unquantized,
+        "modules_to_not_convert": floats.dense + floats.experts,
     }
+    if format.scale == E8M0:
+        settings["scale_fmt"] = "ue8m0"
+    if family == "deepseek_v4":
+        settings["expert_dtype"] = "fp4" if has_fp4_experts else "fp8"
+    return settings
 
 
-def _compressed(modules: list[Module], unquantized: list[str]) -> dict[str, Any]:
-    kinds: dict[str, set[Any]] = defaultdict(set)
-    for module in modules:
-        kinds[pattern(module.names[1])].add((module.format, module.asymmetric))
-    targets: dict[Any, set[str]] = defaultdict(set)
-    for module in sorted(modules, key=lambda m: not m.is_expert):  # transformers takes the first group for experts
-        size = module.format.block[1]
-        if size and module.format.block[0] == 1 and module.columns % size:
-            raise ValueError(
-                f"{module.names[0]} has {module.columns} columns, and checkpoints of {module.format} need a "
-                f"multiple of {size}"
-            )
-        is_same_in_every_layer = len(kinds[pattern(module.names[1])]) == 1
-        for name in module.names:
-            exact = r"\.\d+\.".join(map(re.escape, name.rsplit(".0.", 1))) if module.is_expert else re.escape(name)
-            target = pattern(name) if is_same_in_every_layer else exact
-            targets[module.format, module.asymmetric, module.is_expert].add(f"re:{target}$")
-    groups = [compressed_tensors.group_for(key[0], key[1], sorted(each)) for key, each in targets.items()]
-    storages = {group["format"] for group in groups}
-    patterns = re.compile("|".join(target[3:] for group in groups for target in group["targets"]))
-    return {
-        "quant_method": compressed_tensors.METHOD,
-        "format": storages.pop() if len(storages) == 1 else "mixed-precision",
-        "quantization_status": "compressed",
-        "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
-        "ignore": [name for name in unquantized if patterns.match(name)],
-    }
+def choose(
+    model: Any,
+    projections: Sequence[Projection],
+    floats: FloatLayers,
+    float_keys: Sequence[str],
+    source_method: str | None,
+) -> Choice:
+    """Return the scheme for these layers, or refuse layers that none holds.
+
+    More programs read the schemes of gpt-oss and DeepSeek, so those come first, unless the source was in
+    compressed-tensors'. That one is also taken where transformers has to be stopped, as its error can then say why.
+    """
+    family = model.config.model_type
+    is_free = source_method != compressed_tensors.METHOD
+    if is_free and family == "gpt_oss" and (settings := _gpt_oss(projections, floats)):
+        return Choice(settings)
+    if is_free and family != "gpt_oss" and (settings := _deepseek(projections, floats, family)):
+        obstacle = plain_transformers.obstacle_in_fp8(model, projections, float_keys)
+        if obstacle is None:
+            needs_gpu = plain_transformers.needs_gpu_for_fp8(projections)
+            return Choice(settings, "it needs a GPU for partial blocks of FP8" if needs_gpu else None)
+        if source_method == "fp8":
+            return Choice(settings | plain_transformers.STOP_IN_FP8, obstacle)
+    settings = groups.describe(projections, floats)
+    obstacle = plain_transformers.obstacle_in_compressed_tensors(model, projections, float_keys)
+    return Choice(settings | plain_transformers.STOP_IN_COMPRESSED_TENSORS if obstacle else settings, obstacle)
 
 
-def choose(modules: list[Module], unquantized: list[str], family: str, method: str | None) -> dict[str, Any] | None:
-    """Refuses layers that no scheme holds. A model whose `method` was compressed-tensors stays in that scheme."""
-    if not modules:
-        return None
-    native = None if method == compressed_tensors.METHOD else _native(modules, unquantized, family)
-    return native or _compressed(modules, unquantized)
+def with_settings(config: dict[str, Any], settings: dict[str, Any] | None, unties_head: bool) -> dict[str, Any]:
+    """Return the content of config.json, with these settings in place of any that described other weights."""
+
+    def cleaned(part: dict[str, Any]) -> dict[str, Any]:
+        outdated = "quantization_config", "compression_config", "expert_dtype", "transformers_weights"
+        kept = {key: value for key, value in part.items() if key not in outdated}
+        return kept | {"tie_word_embeddings": False} if unties_head and "tie_word_embeddings" in part else kept
+
+    config = {key: cleaned(value) if isinstance(value, dict) else value for key, value in cleaned(config).items()}
+    if unties_head:
+        config["tie_word_embeddings"] = False
+    if settings and "expert_dtype" in settings:  # DeepSeek-V4's readers look for it here.
+        config["expert_dtype"] = settings["expert_dtype"]
+    return config | {"quantization_config": settings} if settings else config

@@ -1,0 +1,74 @@
+"""The files that come with a model's weights: its tokenizer, templates, settings, code, licence and documents."""
+
+import shutil
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.utils import disable_progress_bars
+
+from mxtile.models.reading.files import Checkpoint
+
+README = "README.md"
+LICENCES = "*licen[cs]e*", "notice*", "copying*", "*policy*"
+_COMPANIONS = (
+    *LICENCES,
+    *("readme*", "*.md", "*.png", "*.jpg", "*.jpeg", "*.svg"),
+    *("*.json", "*.yaml", "*.jinja", "*.jinja2", "*.py"),
+    *("tokenizer*", "*.txt", "*.model", "*.tiktoken", "*.spm", "*.vocab", "*.bpe"),
+)
+_WEIGHTS = "*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf", "*.onnx"
+# These describe the old weights.
+_OUTDATED = "config.json", "*.index.json", "*.index.*.json", "hf_quant_config.json", "quantiz*_config.json"
+
+
+def _matches(path: Path, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(path.name.lower(), pattern) for pattern in patterns)
+
+
+def fetch(checkpoint: Checkpoint) -> None:
+    """Download the companions of a checkpoint that is on the Hub, from the commit that its weights come from."""
+    if Path(checkpoint.name).is_dir():
+        return
+    # The Hub's patterns tell cases apart, and are matched against whole paths.
+    spellings = {spelling for each in _COMPANIONS for spelling in (each, each.upper(), each.title())}
+    with disable_progress_bars():
+        snapshot_download(
+            checkpoint.name,
+            revision=checkpoint.folder.name,
+            allow_patterns=[*spellings, *(f"*/{spelling}" for spelling in spellings)],
+            ignore_patterns=list(_WEIGHTS),
+        )
+
+
+def _is_another_model(folder: Path) -> bool:
+    return any(_matches(path, _WEIGHTS) for path in folder.iterdir())
+
+
+def find(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Yield the companions in a folder and its subfolders. A link back to a folder `above` is not followed."""
+    above |= {folder.resolve()}
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith(".") or path.name == "lost+found":
+            continue
+        if path.is_dir():
+            if path.resolve() not in above and not _is_another_model(path):
+                yield from find(path, above)
+        elif path.is_file() and _matches(path, _COMPANIONS) and not _matches(path, _WEIGHTS + _OUTDATED):
+            yield path
+
+
+def licences(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        return []
+    files = (path for path in sorted(folder.iterdir()) if path.is_file())
+    return [path for path in files if _matches(path, LICENCES) and not _matches(path, _WEIGHTS)]
+
+
+def copy(files: Iterable[Path], source: Path, target: Path) -> None:
+    """Copy the contents of these files of `source` to the same places in `target`."""
+    for path in files:
+        place = target / path.relative_to(source)
+        place.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, place)
