@@ -4,6 +4,7 @@ import io
 import json
 import shutil
 import sys
+import warnings
 
 import pytest
 import tiny
@@ -13,6 +14,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
 from mxtile import cli
 from mxtile.cli import preflight
+from mxtile.gpu.verdicts import Verdicts
 from mxtile.models.context import context_length
 
 TEMPLATE = "{% for m in messages %}w10 {{ m.content }} w11 {% endfor %}{% if add_generation_prompt %}w12{% endif %}"
@@ -160,6 +162,24 @@ def test_an_answer_that_ends_on_its_last_allowed_token_was_not_cut(folder, comma
     edit(folder / "generation_config.json", eos_token_id=[first, 0], num_beams=3, num_return_sequences=2)
     code, _, err = command("run", folder, "w50 w60", "--max-tokens", 1)
     assert code == 0 and "answer: 1 tokens" in err and "stopped" not in err
+
+
+@pytest.mark.parametrize("temperature", [1e-19, 1e-300])
+def test_a_temperature_near_zero_takes_the_likeliest_tokens(temperature, original, command):
+    out = command("run", original, "w50 w60", "--max-tokens", 4, "--temperature", temperature)[1]
+    assert out.split() == answer_of(original, [50, 60])
+
+
+def test_a_fallback_on_the_gpu_is_the_one_warning_that_is_shown(original, command, monkeypatch):
+    def noisy(*args, **kwargs):
+        warnings.warn("something is deprecated", stacklevel=1)
+        Verdicts(torch.device("cuda", 0), may_fall_back=True).fall_back("all operators", "no C compiler")
+        return tiny.plain(original)
+
+    monkeypatch.setattr("mxtile.from_pretrained", noisy)
+    code, _, err = command("run", original, "w50", "--max-tokens", 1)
+    warning, _ = err.splitlines()
+    assert code == 0 and warning.startswith("mxtile: warning: Triton's kernels") and "no C compiler" in warning
 
 
 def give(monkeypatch, data, errors="strict"):

@@ -9,6 +9,7 @@ from transformers import LogitsProcessor, LogitsProcessorList, TextStreamer
 from mxtile.cli import console
 
 _WARM_UP_TOKENS = 24  # of the prompt; enough to reach the kernels for many rows
+_LEAST_TEMPERATURE = 1e-20  # Below this only the likeliest token has a chance, and dividing by it could overflow.
 
 
 class Answer(TextStreamer):
@@ -60,13 +61,13 @@ def generate(model: Any, tokenizer: Any, prompt: list[int], most: int, temperatu
     ids = torch.tensor([prompt], device=model.device)
     # The checkpoint's generation config applies, except where it asks for what cannot be streamed.
     settings: dict[str, Any] = {
-        "do_sample": temperature > 0,
+        "do_sample": temperature >= _LEAST_TEMPERATURE,
         "num_beams": 1,
         "num_return_sequences": 1,
         "tokenizer": tokenizer,  # for stop strings
         "logits_processor": LogitsProcessorList([_RefuseNaN()]),
     }
-    if temperature:
+    if settings["do_sample"]:
         settings["temperature"] = temperature
 
     with console.err.status("Preparing kernels"):

@@ -65,9 +65,9 @@ def _depth(block: Block, input_format: Format | None, *operands: Storage) -> int
 
 
 def _pass_shape(format: Format) -> tuple[int, int]:
-    """Return the shape of a matrix with more than one tile and block each way, the last of which are short."""
+    """Return the shape of a matrix with more than one tile each way, the last of which are short."""
     height, width = (size or 0 for size in format.block)
-    return min(height, _PANEL) + _PASS_ROWS, max(width, TILE_COLUMNS) + _OVERHANG + 8
+    return min(height, _PANEL) + _PASS_ROWS, max(width, TILE_COLUMNS) + _OVERHANG
 
 
 def _dtype_of(tensor: torch.Tensor | None) -> torch.dtype | None:
