@@ -12,6 +12,9 @@ from torchao.prototype.mx_formats.mx_tensor import MXTensor
 from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+import mxtile
+from mxtile.tensor import PackedTensor
+
 EXPERT = re.compile(r".*\.experts\.\d+\.\w+\.weight")
 LINEAR = re.compile(r".*layers\.\d+\..*(proj\w*|w[123]|wq_[ab]|wo_[ab]|attn\.wkv)\.weight")
 
@@ -29,7 +32,8 @@ def scheme(preset, targets=("Linear",), **changes):
     return found
 
 
-def compress(weight, how):
+def calibrate(weight, how):
+    """The weight with its scales and zero points."""
     args, (rows, columns) = how.weights, weight.shape
     block = {"tensor": (rows, columns), "channel": (1, columns), "block": args.block_structure}.get(args.strategy)
     blocks, state = _blocks(weight, *block or (1, args.group_size)), {"weight": weight}
@@ -39,9 +43,13 @@ def compress(weight, how):
     state["weight_scale"], state["weight_zero_point"] = calculate_qparams(
         low, high, args, state.get("weight_global_scale")
     )
-    parts = BaseCompressor.get_value_from_registry(how.format).compress(state, how)
+    return state
+
+
+def compress(weight, how):
+    parts = BaseCompressor.get_value_from_registry(how.format).compress(calibrate(weight, how), how)
     if how.input_activations and how.input_activations.dynamic is not True:
-        parts["input_global_scale" if args.strategy == "tensor_group" else "input_scale"] = torch.ones(1)
+        parts["input_global_scale" if how.weights.strategy == "tensor_group" else "input_scale"] = torch.ones(1)
     return parts, decompress(parts, how)
 
 
@@ -100,6 +108,12 @@ def modelopt_nvfp4():
     return {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head"]}, quantize
 
 
+def stacked(quantize, key, weights):
+    """The parts and the values of a stack of experts, each quantized on its own."""
+    parts, values = zip(*(quantize(key, expert) for expert in weights))
+    return {name: torch.stack([each[name] for each in parts]) for name in parts[0]}, torch.stack(values)
+
+
 def pair(folder, family, producer, shards=1, config_extras=None, which=LINEAR, **settings):
     """The folders of a quantized checkpoint and of its float twin."""
     config, floats = tiny.read(tiny.saved(family, folder / "source", **settings))
@@ -125,3 +139,27 @@ def gpt_oss_pair(folder, shards=1):
     quantization = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
     quantized = config | {"quantization_config": quantization}
     return tiny.write(folder / "packed", quantized, packed, shards), tiny.write(folder / "twin", config, floats)
+
+
+def experts_of(model):
+    return [module for module in model.modules() if isinstance(module, mxtile.nn.Experts)]
+
+
+def check(packed, twin, format, tolerance=1e-4, dense=True, saves=True):
+    """Load a checkpoint, compare it with its float twin, and with itself after saving."""
+    model = mxtile.from_pretrained(packed, input_format=None)
+    reference = tiny.plain(twin)
+    assert type(model) is type(reference)
+    assert experts_of(model)
+    for module in experts_of(model):
+        assert all(isinstance(w, PackedTensor) and w.format.name == format for w in (module.gate_up, module.down))
+    assert any(isinstance(module, mxtile.nn.Linear) for module in model.modules()) == dense
+    ours = tiny.logits(model)
+    assert tiny.distance(ours, tiny.logits(reference)) < tolerance
+    if not saves:
+        return model
+
+    model.save_pretrained(packed.parent / "again")
+    again = tiny.logits(mxtile.from_pretrained(packed.parent / "again", input_format=None))
+    assert tiny.distance(again, ours) < 1e-5
+    return model

@@ -7,10 +7,9 @@ import producers
 import pytest
 import tiny
 import torch
-from producers import compressed_tensors, scheme
+from producers import check, compressed_tensors, experts_of, scheme
 
 import mxtile
-from mxtile.tensor import PackedTensor
 
 SCHEMES = {
     "fp8 blocks": ("deepseek_v3", producers.block_fp8(), "fp8_block"),
@@ -34,26 +33,6 @@ SCHEMES = {
         "mxfp4",
     ),
 }
-
-
-def experts_of(model):
-    return [module for module in model.modules() if isinstance(module, mxtile.nn.Experts)]
-
-
-def check(packed, twin, format, tolerance=1e-4, dense=True):
-    model = mxtile.from_pretrained(packed, input_format=None)
-    assert type(model) is type(tiny.plain(twin))
-    assert experts_of(model)
-    for module in experts_of(model):
-        assert all(isinstance(w, PackedTensor) and w.format.name == format for w in (module.gate_up, module.down))
-    assert any(isinstance(module, mxtile.nn.Linear) for module in model.modules()) == dense
-    ours = tiny.logits(model)
-    assert tiny.distance(ours, tiny.logits(tiny.plain(twin))) < tolerance
-
-    model.save_pretrained(packed.parent / "again")
-    again = tiny.logits(mxtile.from_pretrained(packed.parent / "again", input_format=None))
-    assert tiny.distance(again, ours) < 1e-5
-    return model
 
 
 @pytest.mark.parametrize("name", SCHEMES)
@@ -98,9 +77,8 @@ def test_experts_that_are_stored_stacked(tmp_path):
     settings, quantize = producers.block_fp8(block=(32, 64))
     packed = dict(floats)
     for key in [key for key in floats if key.endswith("put_linear.weight")]:
-        parts, values = zip(*(quantize(key, expert) for expert in floats[key]))
-        packed |= {key.removesuffix("weight") + name: torch.stack([p[name] for p in parts]) for name in parts[0]}
-        floats[key] = torch.stack(values)
+        parts, floats[key] = producers.stacked(quantize, key, floats[key])
+        packed |= {key.removesuffix("weight") + name: part for name, part in parts.items()}
     quantized = tiny.write(tmp_path / "packed", config | {"quantization_config": settings}, packed)
     check(quantized, tiny.write(tmp_path / "twin", config, floats), "fp8_block", dense=False)
 

@@ -4,7 +4,7 @@ import json
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 IDS = torch.tensor([[5, 17, 3, 90, 41, 41, 8, 66, 2, 30, 11], [9, 1, 77, 52, 6, 23, 85, 4, 19, 60, 7]])
 
@@ -70,13 +70,35 @@ FAMILIES = {
     | {"layers_block_type": ["full_attention", "moe"], "head_dim": 32, "moe_shared_expert_intermediate_size": 64},
 }
 
+# These are not among the families that every test goes through.
+_OTHERS = {
+    "minimax_m2": _LOCAL | {"intermediate_size": 128, "head_dim": 32},
+}
+_QWEN_VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 128}
+_SECTIONS = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 4, 4], "partial_rotary_factor": 1.0}
+_MULTIMODAL = {
+    "qwen3_vl_moe": (_QWEN | {"rope_parameters": _SECTIONS}, _QWEN_VISION | {"deepstack_visual_indexes": []}),
+    "qwen3_5_moe": (FAMILIES["qwen3_next"] | {"rope_parameters": _SECTIONS}, _QWEN_VISION),
+    "kimi_k25": (
+        FAMILIES["deepseek_v3"],
+        {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2},
+    ),
+}
+
+
+def _config(family, settings):
+    if family not in _MULTIMODAL:
+        return AutoConfig.for_model(family, **_COMMON | (FAMILIES | _OTHERS).get(family, {}) | settings)
+    text, vision = _MULTIMODAL[family]
+    text = _COMMON | text | settings
+    return AutoConfig.for_model(family, text_config=text, vision_config=dict(vision), tie_word_embeddings=False)
+
 
 def model(family, dtype=torch.float32, **settings):
     """Biases and norms are random too, so that none can be dropped unnoticed."""
     torch.manual_seed(1)
-    made = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(family, **_COMMON | FAMILIES.get(family, {}) | settings)
-    )
+    factory = AutoModelForImageTextToText if family in _MULTIMODAL else AutoModelForCausalLM
+    made = factory.from_config(_config(family, settings))
     for name, tensor in made.state_dict().items():
         if name.endswith("tid2eid"):
             tensor.copy_(torch.rand(len(tensor), 4).argsort(1)[:, : tensor.shape[1]])
@@ -116,7 +138,10 @@ def write(folder, config, tensors, shards=1):
 
 def plain(folder, **options):
     """As transformers alone loads it, with every weight accounted for."""
-    loaded, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **options)
+    is_causal = type(AutoConfig.from_pretrained(folder)) in MODEL_FOR_CAUSAL_LM_MAPPING
+    loaded, report = (AutoModelForCausalLM if is_causal else AutoModelForImageTextToText).from_pretrained(
+        folder, output_loading_info=True, **options
+    )
     assert not report["missing_keys"] and not report["unexpected_keys"]
     return loaded
 

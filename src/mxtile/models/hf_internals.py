@@ -99,6 +99,8 @@ def undo_conversions(
     """Return a model's tensors as its checkpoint has them. Without `conversions`, the family's own are undone."""
     twin = copy(model)
     set_loaded_conversions(twin, conversions)
+    # Some conversions ask for the parameter's shape, and a packed layer has no such parameter any more.
+    twin.get_parameter = lambda name: tensors[name] if name in tensors else model.get_parameter(name)
     return _loader().revert_weight_conversion(twin, tensors)
 
 

@@ -49,7 +49,7 @@ def _storages(kind: str, width: int) -> dict[str, Layout]:
         found.setdefault("pack-quantized", Layout(format, "_packed", words=True, narrowed_to=width))
         found["int-quantized"] = Layout(format, arrangement=Codes.ONE_PER_BYTE if width <= 4 else None)
     if (kind, width) == ("float", 6):
-        found["mxfp6-pack-quantized"] = Layout(FORMATS["mxfp6"], "_packed", arrangement=Codes.BIT_STREAM)
+        found["mxfp6-pack-quantized"] = Layout(FORMATS["mxfp6"], "_packed", arrangement=Codes.BIT_STREAM, narrowed_to=6)
     return found
 
 
@@ -72,7 +72,7 @@ def _layouts(group: Mapping[str, Any], storage: str | None) -> tuple[Layout, ...
             continue
         preset = "fp8_block" if layout.format == "fp8" and weights.get("strategy") == "block" else layout.format
         layouts.append(replace(layout, format=get_format(preset, block), zero_points=zero_points))
-    if layouts and width == layouts[0].format.element.bits:  # a model that was saved without being compressed
+    if layouts and (kind == "float" or width in (4, 8)):  # a model that was saved without being compressed
         layouts.append(replace(layouts[0], codes="", words=False, arrangement=Codes.UNROUNDED))
     return tuple(layouts)
 

@@ -68,7 +68,7 @@ class Layout:
     nibbles_dtype: torch.dtype = torch.uint8  # to write 4-bit codes as
     e8m0_dtype: torch.dtype = torch.uint8  # to write E8M0 scales as
     arrangement: Codes | None = None
-    narrowed_to: int | None = None  # the bits of stored integers that are narrower than the format's
+    narrowed_to: int | None = None  # the bits of stored codes that are narrower than mxtile keeps them
     sideways: bool = False  # blocks run along N, which no kernel wants
     unused: str | None = None  # a part that only the producer's own kernels need
 
@@ -173,7 +173,7 @@ class Layout:
                 raise ValueError("its codes do not fit in 4 bits")
             return self._from_integers(stored)
         if self.arrangement is Codes.BIT_STREAM:
-            return packing.codes_from_bytes("rows of codes", stored, element.bits, columns)
+            return packing.codes_from_bytes("rows of codes", stored, self._width, columns)
         if self.arrangement is Codes.ROW_PAIRS:
             return gather(element, packing.nibbles_from_row_pairs("rows of codes", stored, columns))
         return stored
