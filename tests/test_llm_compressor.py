@@ -132,6 +132,12 @@ def test_zero_points_that_contradict_a_symmetric_scheme(mixed, tmp_path):
         mxtile.from_pretrained(tiny.write(tmp_path, mixed[0], tensors))
 
 
+def test_codes_that_were_cast_to_floats_are_not_taken_for_weights(mixed, tmp_path):
+    key = "model.layers.0.self_attn.q_proj.weight"
+    with pytest.raises(ValueError, match=f"{key}: .*codes.*bfloat16"):
+        mxtile.from_pretrained(tiny.write(tmp_path, mixed[0], mixed[1] | {key: mixed[1][key].bfloat16()}))
+
+
 def linearised(folder, family, how, spell):
     """Quantize each projection of each expert as a linear layer. `spell` gives their tensors, for one MoE layer."""
     model = tiny.model(family)

@@ -66,7 +66,7 @@ def test_kimi_k2_needs_none_of_its_own_code(release, tmp_path):
     assert not ran.exists()
 
     if release == "Instruct":  # Its tokenizer needs trust, and its model's code no longer imports.
-        with pytest.MonkeyPatch.context() as patch:
+        with pytest.MonkeyPatch.context() as patch, pytest.warns(match="not on its own code"):
             patch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
             trusted = mxtile.from_pretrained(packed, input_format=None, trust_remote_code=True)
         assert torch.equal(tiny.logits(trusted), tiny.logits(model))

@@ -72,6 +72,7 @@ SIZES = [
     ("qwen3_moe", {"moe_intermediate_size": 256}, r"config.*down_proj.weight must have shape \[128, 256\]"),
     ("qwen3_moe", {"num_attention_heads": 8}, r"config.*o_proj.weight must have shape \[128, 256\]"),
     ("mixtral", {"num_attention_heads": 0}, "config.json"),
+    ("qwen3_moe", {"hidden_act": "SiLU"}, "config.json.*hidden_act is 'SiLU'"),
     ("qwen3_moe", {"num_labels": 10**9}, "config.json.*num_labels"),
     ("qwen3_moe", {"attention_bias": True}, "lacks 8 of the weights.*q_proj.bias"),
     ("glm4_moe", {"attention_bias": False}, "has model.layers.0.self_attn.k_proj.bias.*nor for 5 more"),
@@ -103,6 +104,8 @@ def test_sizes_of_a_vision_tower(sources, refused, tmp_path):
     config, tensors, _ = sources("kimi_k25")
     key = next(key for key in tensors if key.endswith("wqkv.weight"))
     refused(tiny.write(tmp_path, config, tensors | {key: tensors[key][:, 1:]}), r"config.*must have shape \[32, 32\]")
+    config["vision_config"]["pos_emb_time"] = 10**9
+    refused(tiny.write(tmp_path, config, tensors), "config.json.*pos_emb.* takes over 1 GiB")
     config["vision_config"]["num_hidden_layers"] = 10**7
     refused(tiny.write(tmp_path, config, tensors), "vision_config.num_hidden_layers is 10+,")
 

@@ -3,7 +3,7 @@
 A new release of transformers may rename any of these, and this is then the one file to change.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack
 from copy import copy, deepcopy
 from importlib import import_module
@@ -42,11 +42,6 @@ def float32_modules(model: Any) -> list[str]:
 def ignored_on_load(model: Any) -> set[str]:
     """Return regular expressions for the tensors that the family's checkpoints hold and its model does not read."""
     return set(model._keys_to_ignore_on_load_unexpected or ())
-
-
-def ignore_on_load(model: Any, patterns: Iterable[str]) -> None:
-    """Add to `ignored_on_load`, for this model alone."""
-    model._keys_to_ignore_on_load_unexpected = {*ignored_on_load(model), *patterns}
 
 
 def optional_on_load(model: Any) -> set[str]:

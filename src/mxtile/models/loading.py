@@ -50,7 +50,8 @@ def _load_floats(opened: Opened) -> tuple[Any, dict[str, Any]]:
     name = contents.checkpoint.name
     options = {key: value for key, value in opened.options.items() if key not in _FILE_OPTIONS}
     if options.get("generation_config") is None:
-        options["generation_config"] = read_generation_config(contents.checkpoint, opened.config)
+        kind = opened.skeleton.generation_config_class
+        options["generation_config"] = read_generation_config(contents.checkpoint, opened.config, kind)
     is_whole = type(opened.skeleton.config) is type(opened.config)  # or it is a multimodal model's language model
     model, report = type(opened.skeleton).from_pretrained(
         None,

@@ -139,10 +139,15 @@ class Catalog:
                 return parameter, Place(None if expert is None else int(expert), half)
         return None
 
+    def _converted(self, group: Group) -> str | None:
+        """Return the first parameter that one of transformers' converters makes of a tensor, if any does."""
+        return next((name for name in self._names.converted(group.names[0]) if name in self._parameters), None)
+
     def _destination(self, group: Group) -> tuple[str, Place] | None:
         """Return the parameter that a tensor is, or is a piece of."""
         renamed = group.names[0]
-        if self._names.is_reshaped(renamed) and not self._names.may_be_transposed(renamed):
+        is_reshaped = self._names.is_reshaped(renamed) and not self._names.may_be_transposed(renamed)
+        if is_reshaped and self._converted(group):
             for name, half in self._names.concatenated_into(renamed):
                 if name.endswith(".gate_up_proj") and name in self._parameters:
                     return name, Place(half=half)
@@ -161,7 +166,7 @@ class Catalog:
                 raise ValueError(f"{group.key} and {other.key} are both {name}")
         elif is_statistic(group.key) and not extras.explains(group.key, group.names):
             self.unused.update(group.parts.values())
-        elif converted := next(filter(self._parameters.__contains__, self._names.converted(group.names[0])), None):
+        elif converted := self._converted(group):
             if not self._is_plain(group) and converted.rpartition(".")[0] in self._experts:
                 raise ValueError(f"{group.key} is quantized, and this family rearranges it in a way that mxtile cannot")
             self.rearranged.append(self.unplaced(group))

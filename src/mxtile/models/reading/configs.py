@@ -80,11 +80,12 @@ def stored_layer_count(checkpoint: Checkpoint, options: Mapping[str, Any]) -> in
     return getattr(config.get_text_config(), "num_hidden_layers", 0)
 
 
-def read_generation_config(checkpoint: Checkpoint, config: Any) -> Any:
+def read_generation_config(checkpoint: Checkpoint, config: Any, kind: Any = transformers.GenerationConfig) -> Any:
+    """`kind` is the class that the model wants. A family's own has its defaults in itself, and not in the config."""
     if (content := checkpoint.json("generation_config.json")) is None:
-        return transformers.GenerationConfig.from_model_config(config)
+        return kind.from_model_config(config) if kind is transformers.GenerationConfig else kind()
     with blaming(checkpoint, "generation_config.json"):
-        return transformers.GenerationConfig.from_dict(content)
+        return kind.from_dict(content)
 
 
 def _with_method(settings: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Reconciling a checkpoint's config, index and headers, before any weight is read or any memory is taken for one."""
 
+import warnings
 from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any, NamedTuple
@@ -73,6 +74,11 @@ def _skeleton(factory: Any, config: Any, dtype: torch.dtype, trust_remote_code: 
             return hf_internals.model_from_config(factory, deepcopy(config), dtype)
     except (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         reason = f"{type(error).__name__}: {error}".splitlines()[0]
+        if isinstance(error, KeyError):  # such as an activation that is misspelt
+            settings = config.get_text_config().to_dict()
+            reason = next(
+                (f"{name} is {value!r}" for name, value in settings.items() if (value,) == error.args), reason
+            )
         raise ValueError(
             f"config.json of {config.name_or_path} describes no model that transformers can build ({reason})"
         ) from error
@@ -110,6 +116,7 @@ def _reconcile(checkpoint: Checkpoint, recipe: Recipe, options: Mapping[str, Any
     if not experts and not contents.layers:
         raise no_experts(skeleton)
     with blaming(checkpoint):
+        sizes.check_tables(skeleton)
         sizes.check_routing(skeleton, experts)
     return Opened(config, factory, rest, skeleton, names, contents)
 
@@ -130,6 +137,10 @@ def open_checkpoint(name: str, recipe: Recipe, options: Mapping[str, Any], downl
         # Makers' code predates the experts interface, and often no longer imports, yet their tokenizers need trust.
         try:
             return _reconcile(checkpoint, recipe, options)
-        except (ImportError, ValueError):
-            options = {**options, "trust_remote_code": False}
+        except (ImportError, OSError, ValueError) as error:
+            opened = _reconcile(checkpoint, recipe, {**options, "trust_remote_code": False})
+            reason = str(error).strip().partition("\n")[0]
+            family = type(opened.skeleton).__name__
+            warnings.warn(f"{name} runs on transformers' {family}, not on its own code: {reason}", stacklevel=2)
+            return opened
     return _reconcile(checkpoint, recipe, options)

@@ -10,11 +10,13 @@ from mxtile.models.reading.extras import layer_number
 # By the name of a setting. Config classes make lists of these lengths, and models loop over them, before any tensor
 # is looked at. Sizes within the limits are checked against the headers.
 _LIMITS = (
+    (re.compile(r".*_labels"), 1 << 16),
     (re.compile(r"(.*_)?((hidden|encoder|decoder|num|n)_layers?|depth|num_blocks)"), 1 << 10),
-    (re.compile(r".*(layers|_labels|_modules|_blocks|dense_replace|_interval|_freq|_step)|(num|n)_.*"), 1 << 20),
+    (re.compile(r".*(layers|_modules|_blocks|dense_replace|_interval|_freq|_step)|(num|n)_.*"), 1 << 20),
     (re.compile(r".*(_dim|_rank|_heads|_mult|hidden_size|intermediate_size)"), 1 << 20),
 )
-_CONTEXTS = re.compile(r".*(position|token|ctx|bucket|vocab|embedding|param).*")  # These are only compared with.
+_CONTEXTS = re.compile(r".*(position|token|ctx|bucket|vocab|embedding|param).*")  # These may well be larger.
+_TABLE_BYTES = 1 << 30
 _TOP_K = "num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k"
 
 
@@ -30,8 +32,6 @@ def _numbers(settings: Mapping[str, Any], path: str = "") -> Iterator[tuple[str,
 def check_limits(settings: Mapping[str, Any]) -> None:
     for path, name, value in _numbers(settings):
         limit = next((limit for pattern, limit in _LIMITS if pattern.fullmatch(name)), None)
-        if name.endswith("_labels"):
-            limit = 1 << 16
         if limit is not None and value > limit and not _CONTEXTS.fullmatch(name):
             raise ValueError(f"{path} is {value}, and the most that mxtile accepts is {limit}")
 
@@ -42,6 +42,14 @@ def check_layer_count(config: Any, keys: Iterable[str]) -> None:
     stored = {number for key in keys if (number := layer_number(key)) is not None}
     if stored and isinstance(wanted, int) and not 0 < wanted <= 2 * len(stored) + 16:
         raise ValueError(f"num_hidden_layers is {wanted}, but the tensors are those of {len(stored)} layers")
+
+
+def check_tables(model: Any) -> None:
+    """Refuse huge tables that a model would compute as it is built. No header says how large those should be."""
+    stored = model.state_dict().keys()
+    for name, table in model.named_buffers():
+        if name not in stored and table.nbytes > _TABLE_BYTES:
+            raise ValueError(f"its sizes give {name} the shape {list(table.shape)}, which takes over 1 GiB")
 
 
 def check_routing(model: Any, layers: Iterable[Layer]) -> None:

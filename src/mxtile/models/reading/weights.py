@@ -64,6 +64,7 @@ class Contents:
 
         rearranged = self._check_rearranged(model, names)
         self._borrowed = self._borrow_tied_sources(model)
+        self._lend_to_tied_experts(model)
         self.shared: list[str] = []
         self.layers = [layer for layer in self._experts if rearranged.isdisjoint(_parameters_of(layer))]
         self.layers += self._dense_layers(model)
@@ -106,6 +107,13 @@ class Contents:
                 borrowed.add(source)
         return borrowed
 
+    def _lend_to_tied_experts(self, model: Any) -> None:
+        """Packed layers cannot be tied, so experts that are tied to others are read again from those."""
+        experts = {name for layer in self._experts for name in _parameters_of(layer)}
+        for target, source in hf_internals.tied_weights(model).items():
+            if target in experts and source in self._places:
+                self._places.setdefault(target, self._places[source])
+
     def _dense_layers(self, model: Any) -> list[Layer]:
         """Return the dense layers that are stored quantized, or that the recipe quantizes."""
         dense = list(dense_layers(model))
@@ -139,15 +147,14 @@ class Contents:
     def _check_layer(self, layer: Layer) -> None:
         for name in layer.shapes:
             full = f"{layer.name}.{name}"
-            pieces = self._places[full]
-            (place, first), *_ = pieces.items()
+            if not (pieces := self._places.get(full)):
+                raise ValueError(f"{self.checkpoint.name} lacks {full}")
+            place, first = next(iter(pieces.items()))
             experts = [None] if place.expert is None else range(layer.experts)
             halves = [None] if place.half is None else (0, 1)
-            # The config's count of experts is not trusted until this has passed, so nothing lists them all.
             expected = (Place(expert, half) for expert in experts for half in halves)
             if missing := next((each for each in expected if each not in pieces), None):
-                which = "half of " if missing.expert is None else ""
-                which += full if missing.expert is None else f"{full} for expert {missing.expert}"
+                which = f"half of {full}" if missing.expert is None else f"{full} for expert {missing.expert}"
                 raise ValueError(f"{self.checkpoint.name} lacks {which}")
             for other, stored in pieces.items():
                 if (other.expert is None, other.half is None) != (place.expert is None, place.half is None):
@@ -178,7 +185,7 @@ class Contents:
         """Return the formats of the matrices that are quantized or will be, with gate and up taken apart."""
         formats = {}
         for name in layer.matrices:
-            (place, first), *_ = self._places[f"{layer.name}.{name}"].items()
+            place, first = next(iter(self._places[f"{layer.name}.{name}"].items()))
             sample = first.decode(self.checkpoint.peek)
             if isinstance(sample, QuantizedTensor):
                 has_both_halves = layer.is_paired(name) and place.half is None

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from mxtile.formats import FORMATS, Block, Format, get_format
-from mxtile.formats.elements import E8M0, Integer
+from mxtile.formats import FORMATS, Block, get_format
 from mxtile.models.schemes.layouts import ZERO_POINT, Codes, Layout
 from mxtile.models.schemes.module import Module
 
@@ -24,8 +23,8 @@ _LAYOUTS = {
     ("mxfp4-pack-quantized", "float", 4): Layout(FORMATS["mxfp4"], "_packed"),
     ("nvfp4-pack-quantized", "float", 4): NVFP4,
 }
-_STORAGES = None, "mixed-precision", "dense", "fakequant", "mxfp6-pack-quantized", *(key[0] for key in _LAYOUTS)
-WRITTEN = (*dict.fromkeys(layout.format.name for layout in _LAYOUTS.values()), "fp8_block")
+_UNCOMPRESSED = "dense", "fakequant"
+_STORAGES = None, "mixed-precision", *_UNCOMPRESSED, "mxfp6-pack-quantized", *(key[0] for key in _LAYOUTS)
 
 
 def _block(weights: Mapping[str, Any]) -> Block:
@@ -53,12 +52,12 @@ def _storages(kind: str, width: int) -> dict[str, Layout]:
     return found
 
 
-def _layouts(group: Mapping[str, Any], storage: str | None) -> tuple[Layout, ...]:
+def _layouts(group: Mapping[str, Any], config: Mapping[str, Any]) -> tuple[Layout, ...]:
     """Return a group's layouts. Earlier configs name one storage for all groups, so the stated one only comes first."""
     weights = group["weights"]
     kind = weights.get("type", "int")
     width = weights["num_bits"]
-    storage = group.get("format") or storage
+    storage = group.get("format") or config.get("format")
     storages = _storages(kind, width)
     if not storages or storage not in _STORAGES:
         raise ValueError(f"mxtile cannot read {width}-bit {kind} weights stored as {storage!r}")
@@ -72,7 +71,9 @@ def _layouts(group: Mapping[str, Any], storage: str | None) -> tuple[Layout, ...
             continue
         preset = "fp8_block" if layout.format == "fp8" and weights.get("strategy") == "block" else layout.format
         layouts.append(replace(layout, format=get_format(preset, block), zero_points=zero_points))
-    if layouts and (kind == "float" or width in (4, 8)):  # a model that was saved without being compressed
+    # Only the config can tell float weights that are still to be rounded from codes that were cast to floats.
+    is_uncompressed = storage in _UNCOMPRESSED or config.get("quantization_status") in ("calibration", "frozen")
+    if layouts and is_uncompressed and (kind == "float" or width in (4, 8)):
         layouts.append(replace(layouts[0], codes="", words=False, arrangement=Codes.UNROUNDED))
     return tuple(layouts)
 
@@ -94,7 +95,7 @@ def refusal(config: Mapping[str, Any]) -> str | None:
 
 class CompressedTensors:
     def __init__(self, config: Mapping[str, Any]) -> None:
-        self._storage = config.get("format")
+        self._config = config
         self._groups = [group for group in config["config_groups"].values() if group.get("weights")]
         self._by_target = {target: index for index, group in enumerate(self._groups) for target in group["targets"]}
         try:
@@ -125,31 +126,5 @@ class CompressedTensors:
         if (index := self._index(module)) is None:
             return ()
         if index not in self._layouts:
-            self._layouts[index] = _layouts(self._groups[index], self._storage)
+            self._layouts[index] = _layouts(self._groups[index], self._config)
         return self._layouts[index]
-
-
-def group_for(format: Format, asymmetric: bool, targets: list[str]) -> dict[str, Any]:
-    """The group that describes weights in this format, with their inputs left as they are."""
-
-    def holds(known: Format) -> bool:
-        if known.scale == E8M0 or known.two_level:
-            return (known.element, known.block, known.scale) == (format.element, format.block, format.scale)
-        return known.element == format.element and not (format.scale == E8M0 and format.block == (1, 32))
-
-    key = next((key for key, layout in _LAYOUTS.items() if holds(layout.format)), None)
-    rows, columns = format.block
-    if key is None or (rows != 1 and (rows is None) != (columns is None)) or (asymmetric and rows not in (1, None)):
-        raise ValueError(f"no checkpoint scheme holds {format} in blocks of {format.block}; use {', '.join(WRITTEN)}")
-    weights: dict[str, Any] = {"num_bits": key[2], "type": key[1], "symmetric": not asymmetric, "dynamic": False}
-    if columns is None:
-        weights["strategy"] = "channel" if rows else "tensor"
-    elif rows == 1:
-        weights |= {"strategy": "tensor_group" if format.two_level else "group", "group_size": columns}
-    else:
-        weights |= {"strategy": "block", "block_structure": [rows, columns]}
-    if key[0].startswith(("mx", "nv")):
-        weights["scale_dtype"] = "torch.float8_e4m3fn" if format.two_level else "torch.uint8"
-    if asymmetric and isinstance(format.element, Integer):
-        weights["zp_dtype"] = "torch.int8"
-    return {"targets": targets, "format": key[0], "weights": weights}
