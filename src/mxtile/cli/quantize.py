@@ -4,7 +4,6 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from math import isnan
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -55,8 +54,6 @@ def quantize(
     trust_remote_code: options.Trust = False,
 ) -> None:
     """Write a quantized checkpoint, and show each layer's relative error."""
-    if isnan(shard_size):
-        raise ValueError("--shard-size must be a number of GB, got nan")
     experts = None if format == "none" else get_format(format, argument="--format")
     dense_format = None if dense is None or dense == "none" else get_format(dense, argument="--dense")
     recipe = Recipe.checked(experts, dense_format, rule)

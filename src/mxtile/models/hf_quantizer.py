@@ -52,10 +52,12 @@ class Quantizer(HfQuantizer):
 
 
 def untie(model: Any, name: str) -> None:
-    """Record that the output head is about to differ from the embedding."""
-    del hf_internals.tied_weights(model)[name]
-    for config in (model.config, model.config.get_text_config()):
-        config.tie_word_embeddings = False
+    """Record that a weight, usually the output head, is about to differ from the one that it is tied to."""
+    tied = hf_internals.tied_weights(model)
+    del tied[name]
+    if not tied:  # The one setting stands for all of a model's ties.
+        for config in (model.config, model.config.get_text_config()):
+            config.tie_word_embeddings = False
 
 
 def attach(model: Any, conversions: list[Any] | None, method: str | None, source: Source | None = None) -> None:

@@ -1,6 +1,5 @@
 """What the caller asks to be quantized, and how."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -10,32 +9,12 @@ from mxtile.formats import Format, get_format
 from mxtile.formats.elements import E8M0
 from mxtile.formats.presets import RULES
 from mxtile.models import stacking
+from mxtile.models.fused_layers import fused_together
 from mxtile.models.layers import Layer
 from mxtile.ops.conversion import quantize
 from mxtile.ops.moe import InputFormats
 from mxtile.ops.operands import InputFormat, Operand, row_format
 from mxtile.reference.scales import global_scale
-
-# Dense layers that vLLM or SGLang runs as one product, where a module has several from the same set.
-_FUSED = (
-    {"q_proj", "k_proj", "v_proj", "g_proj", "b_proj", "f_a_proj", "g_a_proj", "q_a_proj", "kv_a_proj_with_mqa"}
-    | {"kv_proj", "gate_proj", "up_proj", "w1", "w3"},
-    {"f_b_proj", "g_b_proj"},
-    {"in_proj_qkv", "in_proj_z"},
-    {"in_proj_b", "in_proj_a"},
-    {"index_q_proj", "index_k_proj"},
-    {"wk", "weights_proj"},
-)
-
-
-def _fused_groups(layers: Iterable[Layer]) -> list[list[Layer]]:
-    groups = defaultdict(list)
-    for layer in layers:
-        parent, _, child = layer.name.rpartition(".")
-        for index, names in enumerate(_FUSED):
-            if child in names and not layer.activation:
-                groups[parent, index].append(layer)
-    return [group for group in groups.values() if len(group) > 1]
 
 
 def usable_device(argument: str, device: torch.device | str) -> torch.device:
@@ -100,12 +79,14 @@ class Recipe(NamedTuple):
         if self.dense is None or not self.dense.two_level:
             return self
         shared: dict[str, torch.Tensor] = {}
-        for group in _fused_groups(layers):
-            weights = (weight for weight in map(weight_of, group) if isinstance(weight, torch.Tensor))
+        dense = {layer.name: layer for layer in layers if not layer.activation}
+        for group in fused_together(dense):
+            stored = (weight_of(dense[name]) for name in group)
+            weights = (weight for weight in stored if isinstance(weight, torch.Tensor))
             peaks = [weight.detach().nan_to_num(0.0, 0.0, 0.0).abs().amax().float().cpu() for weight in weights]
             if peaks:
                 scale = global_scale(self.dense, torch.stack(peaks)[None])
-                shared |= {layer.name: scale for layer in group}
+                shared |= dict.fromkeys(group, scale)
         return self._replace(global_scales=shared)
 
     def _global_scale(self, layer: Layer, format: Format, tensor: torch.Tensor) -> torch.Tensor | None:

@@ -55,52 +55,48 @@ def default_settings(format: Format) -> dict[str, Any] | None:
     return dynamic | {"strategy": "tensor" if rows is None else "token"}
 
 
-def _scales_beside(checkpoint: Checkpoint, stored: Stored) -> dict[str, torch.Tensor]:
-    module = stored.key.removesuffix(".weight")
-    keys = {name: f"{module}.{name}" for name in INPUT_TENSORS}
-    return {name: checkpoint.read(key) for name, key in keys.items() if key in checkpoint.entries}
+class InputsReader:
+    """Reads what a quantized checkpoint states about the inputs of its matrices."""
 
+    def __init__(self, checkpoint: Checkpoint, scheme: Scheme) -> None:
+        self._checkpoint = checkpoint
+        is_compressed_tensors = scheme.method == compressed_tensors.METHOD
+        self._groups = compressed_tensors.CompressedTensors(scheme.config) if is_compressed_tensors else None
+        self._pairs_nvfp4_with_fp8 = "W4A8" in str(scheme.config)
 
-def _from_compressed_tensors(
-    checkpoint: Checkpoint, group: Mapping[str, Any] | None, pieces: Mapping[Place, Stored]
-) -> Inputs | None:
-    settings = (group or {}).get("input_activations")
-    if not isinstance(settings, dict):
-        return None
-    if settings.get("dynamic") is True:
-        return Inputs(settings=settings, scales={})
-    scales = {tuple(place): _scales_beside(checkpoint, stored) for place, stored in pieces.items()}
-    return Inputs(settings=settings, scales=scales) if all(scales.values()) else None
-
-
-def _from_input_scales(checkpoint: Checkpoint, format: Format, pieces: Mapping[Place, Stored]) -> Inputs | None:
-    """The other schemes say that inputs are calibrated by having one number beside each weight."""
-    if not format.two_level and (format.element != E4M3 or format.block[1] is not None):
-        return None
-    scales = {}
-    for place, stored in pieces.items():
-        found = _scales_beside(checkpoint, stored)
-        scale = found.get("input_scale", found.get("activation_scale"))
-        if scale is None or scale.numel() != 1:
+    def read(self, pieces: Mapping[Place, Stored], names: Sequence[str]) -> Inputs | None:
+        """Return what is stated for the matrix that has these pieces, and whose module may have any of these names."""
+        first = next(iter(pieces.values()))
+        if first.layout is None or not first.is_packed:
             return None
-        scale = scale.float().reshape(1)
-        named = {"input_global_scale": scale.reciprocal()} if format.two_level else {"input_scale": scale}
-        scales[tuple(place)] = named
-    return Inputs(settings=_NVFP4 if format.two_level else _STATIC_FP8, scales=scales)
+        if self._groups is None:
+            return self._from_scales(first.layout.format, pieces)
+        group = self._groups.group(Module(names, is_expert=".experts." in first.key, classes=("Linear",)))
+        settings = group.get("input_activations") if group else None
+        if not isinstance(settings, dict):
+            return None
+        if settings.get("dynamic") is True:
+            return Inputs(settings=settings, scales={})
+        scales = {tuple(place): self._scales_beside(stored) for place, stored in pieces.items()}
+        return Inputs(settings=settings, scales=scales) if all(scales.values()) else None
 
+    def _scales_beside(self, stored: Stored) -> dict[str, torch.Tensor]:
+        module = stored.key.removesuffix(".weight")
+        keys = {name: f"{module}.{name}" for name in INPUT_TENSORS}
+        return {name: self._checkpoint.read(key) for name, key in keys.items() if key in self._checkpoint.entries}
 
-def read_inputs(
-    checkpoint: Checkpoint, scheme: Scheme, pieces: Mapping[Place, Stored], names: Sequence[str]
-) -> Inputs | None:
-    """Return what a checkpoint states about the inputs of a matrix, whose module may have any of these names."""
-    first = next(iter(pieces.values()))
-    layout = first.layout
-    if layout is None or not first.is_packed:
-        return None
-    if scheme.method == compressed_tensors.METHOD:
-        module = Module(names, is_expert=".experts." in first.key, classes=("Linear",))
-        group = compressed_tensors.CompressedTensors(scheme.config).group(module)
-        return _from_compressed_tensors(checkpoint, group, pieces)
-    if layout.format.two_level and "W4A8" in str(scheme.config):  # Those scales are for FP8 inputs.
-        return None
-    return _from_input_scales(checkpoint, layout.format, pieces)
+    def _from_scales(self, format: Format, pieces: Mapping[Place, Stored]) -> Inputs | None:
+        """Read the other schemes, which say that inputs are calibrated by having one number beside each weight."""
+        is_nvfp4 = format.two_level and not self._pairs_nvfp4_with_fp8
+        is_fp8 = format.element == E4M3 and format.block[1] is None
+        if not (is_nvfp4 or is_fp8):
+            return None
+        scales = {}
+        for place, stored in pieces.items():
+            found = self._scales_beside(stored)
+            scale = found.get("input_scale", found.get("activation_scale"))
+            if scale is None or scale.numel() != 1:
+                return None
+            scale = scale.float().reshape(1)
+            scales[tuple(place)] = {"input_global_scale": scale.reciprocal()} if is_nvfp4 else {"input_scale": scale}
+        return Inputs(settings=_NVFP4 if is_nvfp4 else _STATIC_FP8, scales=scales)

@@ -29,20 +29,30 @@ import mxtile
 model = mxtile.from_pretrained("this folder, or its name on the Hub")
 ```
 
-{transformers}
+{readers}
 
 """
 _READS = "transformers can also load it alone, and may then expand the weights to floats."
 _REFUSES = "transformers alone stops with an error, because {reason}."
 
 
-def describe(method: str, formats: Mapping[str, str], obstacle: str | None) -> str:
-    """Return the card's text. `formats` are by kind of layer, and `obstacle` is why transformers cannot load them."""
+def describe(method: str, formats: Mapping[str, str], obstacle: str | None, caution: str | None) -> str:
+    """Return the card's text.
+
+    `formats` are by kind of layer, `obstacle` is why transformers cannot load them, and `caution` is for other engines.
+    """
+    transformers = _REFUSES.format(reason=obstacle) if obstacle else _READS
     return _TEMPLATE.format(
         method=method,
         formats="\n".join(f"- {kind}: {names}" for kind, names in formats.items()),
-        transformers=_REFUSES.format(reason=obstacle) if obstacle else _READS,
+        readers=f"{transformers} {caution}" if caution else transformers,
     )
+
+
+def _credit(source: Path | None) -> str:
+    """Name a source that is on the Hub, since loading it does not download its licence."""
+    match = source and re.search(r"/models--([\w.-]+)/snapshots/", source.as_posix())
+    return f"It was made from `{match[1].replace('--', '/')}`, whose licence applies.\n\n" if match else ""
 
 
 def _read(folder: Path | None) -> tuple[bytes, bytes]:
@@ -68,6 +78,6 @@ def write(folder: Path, card: str | None, source: Path | None, replaced: Path) -
     if old_front and (own.strip() or not _SECTION.search(old_text)) and old_front != front:
         original = front + original  # A README has one front matter, and the user's comes first.
         front = old_front
-    section = _CARD + card.encode() + _ORIGINAL + original + _END if card else original
-    if text := front + section + own:
+    section = _CARD + (card + _credit(source)).encode() + _ORIGINAL + original + _END if card else original
+    if (text := front + section + own) or old_text:
         (folder / README).write_bytes(text)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from mxtile.formats import Format
+from mxtile.formats.elements import E8M0
 from mxtile.models import hf_internals
 from mxtile.models.layers import Layer
 from mxtile.models.reading.opening import open_checkpoint
@@ -69,8 +70,11 @@ class Conversion:
         contents.require_experts()
         outputs = (Output(layer, contents.formats(layer), contents.asymmetric(layer)) for layer in contents.layers)
         self.outputs = [output for output in outputs if output.formats or self._is_stored_quantized(output.layer)]
-        if not any(self._new_format(layer, key) for layer in contents.layers for key in layer.matrices):
+        formats = [self._new_format(layer, key) for layer in contents.layers for key in layer.matrices]
+        if not any(formats):
             raise ValueError(f"{name} has nothing left to quantize in this way")
+        if recipe.rule != "floor" and not any(format and format.scale == E8M0 for format in formats):
+            raise ValueError(f"--rule picks MX scales, and {name} has nothing left to quantize to an MX format")
         self._saver = self._make_saver()
 
         companions.fetch(contents.checkpoint)
@@ -142,7 +146,7 @@ class Conversion:
     def _config(self) -> dict[str, Any]:
         contents = self._opened.contents
         tied = hf_internals.tied_weights(self._opened.skeleton)
-        unties_head = any(name in tied for name in contents.taken)
+        unties_head = bool(tied) and tied.keys() <= set(contents.taken)
         return with_settings(contents.checkpoint.json("config.json") or {}, self._saver.settings, unties_head)
 
     def _find_stale(self, out: Path) -> set[Path]:

@@ -9,7 +9,7 @@ from mxtile.models.reading.catalog import WHOLE
 from mxtile.models.reading.stored import Stored
 from mxtile.models.reading.weights import Contents
 from mxtile.models.schemes.layouts import SHAPE
-from mxtile.models.writing.activations import INPUT_TENSORS, Inputs, read_inputs
+from mxtile.models.writing.activations import INPUT_TENSORS, Inputs, InputsReader
 from mxtile.models.writing.folders import NamedTensors
 from mxtile.models.writing.projections import Projection, is_one_expert
 from mxtile.tensor import QuantizedTensor
@@ -35,6 +35,7 @@ class Copied:
         self.matrices: list[CopiedMatrix] = []
         self._contents = contents
         self._dtype = dtype
+        self._inputs = InputsReader(contents.checkpoint, contents.scheme) if contents.scheme else None
         self._expanded: list[Stored] = []
 
         catalog = contents.catalog
@@ -53,13 +54,13 @@ class Copied:
         self._plain = [key for key in keys if key in wanted]
 
     def _matrix(self, stored: Stored) -> CopiedMatrix:
-        assert stored.layout and self._contents.scheme
+        assert self._inputs
         if SHAPE in stored.parts:  # Packed rows may end in padding.
             stored = stored._replace(shape=tuple(self.checkpoint.read(stored.parts[SHAPE]).tolist()))
         sample = stored.decode(self.checkpoint.peek)
         assert isinstance(sample, QuantizedTensor)
         module = stored.key.removesuffix(".weight")
-        inputs = read_inputs(self.checkpoint, self._contents.scheme, {WHOLE: stored}, [module])
+        inputs = self._inputs.read({WHOLE: stored}, [module])
         projection = Projection(
             name=module,
             name_in_model=module,

@@ -9,10 +9,11 @@ from typing import Any
 
 from mxtile.formats import FORMATS, Format
 from mxtile.formats.elements import E8M0, Integer
+from mxtile.models.fused_layers import fused_layers
 from mxtile.models.schemes.compressed_tensors import METHOD
 from mxtile.models.tensor_names import PROJECTIONS
 from mxtile.models.writing import activations
-from mxtile.models.writing.projections import FloatLayers, Projection
+from mxtile.models.writing.projections import FloatLayers, Projection, is_one_expert
 
 # How compressed-tensors stores each format. It decides by the element type, unless the scales have a type of their own.
 _STORAGES = {
@@ -90,7 +91,7 @@ def _names(projection: Projection) -> set[str]:
     return {f"{name.rpartition('.')[0]}.{role}" for name in names for role in roles}
 
 
-def _patterns(name: str, is_expert: bool) -> list[str]:
+def _patterns(name: str) -> list[str]:
     """Return regular expressions that match a module, from the widest to the narrowest.
 
     The wider ones leave out what precedes the list of layers, since that differs among readers.
@@ -98,7 +99,7 @@ def _patterns(name: str, is_expert: bool) -> list[str]:
     words = [re.escape(word) for word in name.split(".")]
     first_number = next((index for index, word in enumerate(words) if word.isdigit()), None)
     start = int(words[0] == "model") if first_number is None else max(first_number - 1, 0)
-    if is_expert:
+    if is_one_expert(name):
         words[-2] = r"\d+"
     in_any_layer = [r"\d+" if word.isdigit() else word for word in words]
     return [
@@ -108,19 +109,23 @@ def _patterns(name: str, is_expert: bool) -> list[str]:
     ]
 
 
-def _targets(members: Iterable[Projection], others: Iterable[Projection]) -> list[str]:
-    """Return patterns that match all of a group's members, and none of the other groups'."""
-    foreign = {name for projection in others for name in _names(projection)}
+def _group_names(members: Iterable[Projection]) -> set[str]:
+    """Return the names of a group's members and of the layers fused from them, which SGLang may ask for instead."""
+    names = {name for projection in members for name in _names(projection)}
+    return names | fused_layers(name for name in names if not is_one_expert(name)).keys()
+
+
+def _targets(names: Iterable[str], foreign: set[str]) -> list[str]:
+    """Return patterns that match all of a group's names, and none of the other groups'."""
 
     @cache
     def is_exclusive(pattern: str) -> bool:
         return not any(map(re.compile(pattern).match, foreign))
 
     targets = set()
-    for projection in members:
-        for name in _names(projection):
-            *wide, exact = _patterns(name, projection.is_expert)
-            targets.add("re:" + next(filter(is_exclusive, wide), exact))
+    for name in names:
+        *wide, exact = _patterns(name)
+        targets.add("re:" + next(filter(is_exclusive, wide), exact))
     return sorted(targets)
 
 
@@ -139,10 +144,11 @@ def describe(projections: Sequence[Projection], floats: FloatLayers) -> dict[str
     members: dict[tuple[int, str], list[Projection]] = defaultdict(list)
     for projection in sorted(projections, key=_rank):
         members[_rank(projection), json.dumps(_group(projection), sort_keys=True)].append(projection)
+    names = {key: _group_names(group) for key, group in members.items()}
     groups = []
     for key, group in members.items():
-        others = [projection for other, each in members.items() if other != key for projection in each]
-        groups.append({"targets": _targets(group, others), **_group(group[0])})
+        foreign = {name for other in names.keys() - {key} for name in names[other]}
+        groups.append({"targets": _targets(names[key], foreign), **_group(group[0])})
     storages = {group["format"] for group in groups}
     float_experts = [rf"re:{re.escape(name)}\.\d+\.\w+$" for name in floats.experts]
     return {

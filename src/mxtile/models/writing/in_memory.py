@@ -29,11 +29,12 @@ def _outputs(model: Any) -> Iterator[Output]:
     for name, module in model.named_modules():
         if isinstance(module, ExpertParallel):
             raise ValueError("this rank holds only some of the experts; load the model in one process to save it")
+        if name.endswith((".base_layer", ".original_module")):  # PEFT moves a layer here to wrap it.
+            layer = name.rpartition(".")[0]
+            raise ValueError(f"{layer} has an adapter on it; save the adapter, and the model without it")
         if isinstance(module, ModelExperts | ModelLinear):
             if name != module.layer.name:
-                raise ValueError(
-                    f"{module.layer.name} has an adapter on it; save the adapter, and the model without it"
-                )
+                raise ValueError(f"{module.layer.name} has been moved to {name}; put it back to save the model")
             weights = {key: each for key, each in module.tensors().items() if isinstance(each, QuantizedTensor)}
             asymmetric = frozenset(key for key, weight in weights.items() if weight.encoding.zero_points)
             yield Output(module.layer, module.formats, asymmetric)
@@ -150,7 +151,8 @@ class _Snapshot:
                 )
         return destination.stale_weights(out, variant)
 
-    def write(self, out: Path, shard_bytes: int, variant: str | None) -> None:
+    def write(self, out: Path, shard_bytes: int, variant: str | None) -> list[str]:
+        """Write the checkpoint, and return the names of its files."""
         destination.check_folder(out)
         with staging.staged(out, partial(self._find_stale, variant)) as folder:
             self._write_config(folder)
@@ -160,22 +162,31 @@ class _Snapshot:
                 self._model.generation_config.to_json_file(path, keys_to_pop=["compile_config"])
             self._write_documents(folder, out)
             folders.write_shards(folder, self._tensors(), shard_bytes, variant)
+            names = [path.name for path in folder.iterdir()]
         if self._copied and self._source and out.samefile(self._source["folder"]):
             self._model.hf_quantizer.source = after_saving_over(self._source, variant)
+        return names
 
 
-def _upload(folder: Path, token: str | bool | None, options: dict[str, Any]) -> None:
+def _upload(folder: Path, names: list[str], token: str | bool | None, options: dict[str, Any]) -> None:
     """Push the files of a checkpoint to the Hub, and none of the folder's others."""
     hub = HfApi(token=token)
     repository = hub.create_repo(options.get("repo_id", folder.name), private=options.get("private"), exist_ok=True)
-    patterns = ["config.json", "generation_config.json", "model*.safetensors*", "*.py", companions.README]
     hub.upload_folder(
         repo_id=repository.repo_id,
         folder_path=folder,
         commit_message=options.get("commit_message"),
         create_pr=options.get("create_pr"),
-        allow_patterns=patterns + [path.name for path in companions.licences(folder)],
+        allow_patterns=names + [path.name for path in companions.licences(folder)],
     )
+
+
+def _is_own_state(model: Any, state_dict: dict[str, torch.Tensor]) -> bool:
+    try:
+        torch.testing.assert_close(state_dict, model.state_dict(), rtol=0, atol=0, equal_nan=True, check_device=False)
+    except AssertionError:
+        return False
+    return True
 
 
 def save_pretrained(
@@ -190,13 +201,14 @@ def save_pretrained(
     **options: Any,
 ) -> None:
     """Save a model as a standard checkpoint, whole or not at all. The arguments are those of transformers."""
-    if state_dict is not None or options.get("distributed_checkpoint"):
-        argument = "distributed_checkpoint" if state_dict is None else "state_dict"
-        raise ValueError(f"{argument} cannot be used with packed layers, which are saved from the model itself")
+    if options.get("distributed_checkpoint"):
+        raise ValueError("distributed_checkpoint cannot be used with packed layers")
+    if state_dict is not None and not _is_own_state(model, state_dict):
+        raise ValueError("state_dict differs from the model's own; load it into the model, and then save that")
     shard_bytes = convert_file_size_to_int(max_shard_size)
     snapshot = _Snapshot(model)
     if model.should_save_on_this_rank(is_main_process):
         out = Path(save_directory)
-        snapshot.write(out, shard_bytes, variant)
+        names = snapshot.write(out, shard_bytes, variant)
         if push_to_hub:
-            _upload(out.resolve(), token, options)
+            _upload(out.resolve(), names, token, options)

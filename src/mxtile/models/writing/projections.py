@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from mxtile.formats import Format
+from mxtile.models.fused_layers import fused_layers
 
 # The stem of a layer's experts, in the name of one expert's projection or of a stacked one.
 _EXPERTS = re.compile(r"(.*(?:^|\.)experts)\.(?:\d+\.\w+|gate_up_proj|up_proj|down_proj)")
@@ -32,7 +33,7 @@ class FloatLayers(NamedTuple):
 
     @classmethod
     def among(cls, weights: Iterable[str], experts: Iterable[str] = ()) -> "FloatLayers":
-        """Return the layers that these matrices belong to, and these layers of experts."""
+        """Return the layers that these matrices belong to, those fused from them, and these layers of experts."""
         dense = set()
         stems = set(experts)
         for key in weights:
@@ -41,7 +42,7 @@ class FloatLayers(NamedTuple):
                 stems.add(match[1])
             elif module != key:
                 dense.add(module)
-        return cls(sorted(dense), sorted(stems))
+        return cls(sorted(dense | fused_layers(dense).keys()), sorted(stems))
 
 
 def is_one_expert(module: str) -> bool:

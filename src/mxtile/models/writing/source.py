@@ -13,7 +13,7 @@ from mxtile.formats import FORMATS
 from mxtile.models.reading.opening import Opened, open_checkpoint
 from mxtile.models.recipe import Recipe
 from mxtile.models.schemes import compressed_tensors
-from mxtile.models.writing.activations import Inputs, read_inputs
+from mxtile.models.writing.activations import Inputs, InputsReader
 from mxtile.models.writing.copied import Copied
 
 _CACHE_SCALE = re.compile(r".*\.[kv]_(scale|zero_point)")
@@ -48,13 +48,14 @@ def read_calibration(opened: Opened) -> Calibration:
     calibration = Calibration(inputs={}, kv_cache_scheme=None, cache_scales={})
     if (scheme := contents.scheme) is None:
         return calibration
+    reader = InputsReader(checkpoint, scheme)
     for layer in contents.layers:
         for matrix in layer.matrices:
             parameter = f"{layer.name}.{matrix}"
             pieces = contents.catalog.places[parameter]
             place, first = next(iter(pieces.items()))
             names = [name.removesuffix(".weight") for name in (first.key, *opened.names.in_model(first.key))]
-            inputs = read_inputs(checkpoint, scheme, pieces, names)
+            inputs = reader.read(pieces, names)
             # Stacked experts are written apart, and their scales do not say how to split them.
             if inputs and not (layer.activation and place.expert is None and inputs["scales"]):
                 calibration["inputs"][parameter] = inputs

@@ -156,7 +156,15 @@ class Saver:
         for projection in self._projections:
             formats["Experts" if projection.is_expert else "Dense layers"].add(f"`{projection.format.name}`")
         listed = {kind: ", ".join(sorted(formats[kind])) or "floats" for kind in ("Experts", "Dense layers")}
-        return card.describe(self._method, listed, self._obstacle)
+        return card.describe(self._method, listed, self._obstacle, self._caution())
+
+    def _caution(self) -> str | None:
+        """Return what vLLM or SGLang would pass over with only a warning. Neither has a setting that stops it."""
+        if self._model.config.model_type == "gpt_oss" and self._method != "mxfp4":
+            return "Do not give it to vLLM or SGLang, which expect gpt-oss in the layout that it is published in."
+        if self._method == "fp8" and any(each.name.endswith("lm_head") for each in self._projections):
+            return "Do not give it to vLLM or SGLang, which expect a float output head in this layout."
+        return None
 
     def _layout(self, module: str, is_expert: bool) -> Layout:
         """Return the layout that a reader of the new settings expects for a module."""
