@@ -80,6 +80,12 @@ def test_beside_a_model_that_was_quantized_here(tmp_path):
         assert torch.equal(drafts(model)[0], model.generate(PROMPT, **GREEDY))
 
 
+def test_a_prediction_layer_is_not_taken_for_an_ordinary_one(tmp_path):
+    _, twin = with_prediction_layer(tmp_path, "glm4_moe", producers.block_fp8())
+    with pytest.raises(ValueError, match=f"has {LAYER}eh_proj.weight, which its config gives the model no place"):
+        mxtile.from_pretrained(twin, num_hidden_layers=3)
+
+
 def test_a_checkpoint_without_them(tmp_path):
     model = mxtile.from_pretrained(tiny.saved("deepseek_v3", tmp_path))
     with pytest.raises(ValueError, match=r"use_mtp needs multi-token prediction layers, and .* has none"):

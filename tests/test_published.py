@@ -105,3 +105,14 @@ def test_qwen3_vl_stores_its_experts_transposed(inner, quantized, tmp_path):
 
 def test_deepseek_v4_without_a_word_of_its_fp4_experts(tmp_path):
     check(*producers.pair(tmp_path, "deepseek_v4", producers.deepseek_v4()), "mxfp4")
+
+
+def test_step_stacks_its_gates_apart_from_its_up_projections(tmp_path):
+    config, floats = tiny.read(tiny.saved("step3p7", tmp_path / "source"))
+    settings, quantize = producers.block_fp8()
+    stored = dict(floats)
+    for key in [key for key in floats if re.search(r"\.moe\.(gate|up|down)_proj", key)]:
+        parts, floats[key] = producers.stacked(quantize, key, floats[key])
+        stored |= {key.removesuffix("weight") + name: part for name, part in parts.items()}
+    packed = tiny.write(tmp_path / "packed", config | {"quantization_config": settings}, stored)
+    check(packed, tiny.write(tmp_path / "twin", config, floats), "fp8_block", dense=False)

@@ -142,6 +142,8 @@ def test_extras_that_sound_checkpoints_have(sources, tmp_path):
         "model.layers.2.eh_proj.weight": torch.ones(128, 256),
         "model.layers.2.mlp.experts.0.up_proj.weight": codes,
         "mtp.layers.0.mlp.experts.0.up_proj.weight": codes,
+        "mtp.layers.0.mlp.experts.0.up_proj.weight_scale_inv": torch.ones(1, 1),
+        "mtp.layers.0.eh_proj.weight": torch.ones(128, 256),
         "model.visual.blocks.0.attn.qkv.weight": torch.ones(8, 8),
     }
     model = mxtile.from_pretrained(tiny.write(tmp_path, config, tensors | extras), input_format=None)

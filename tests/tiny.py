@@ -79,6 +79,11 @@ _SECTIONS = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 4, 
 _MULTIMODAL = {
     "qwen3_vl_moe": (_QWEN | {"rope_parameters": _SECTIONS}, _QWEN_VISION | {"deepstack_visual_indexes": []}),
     "qwen3_5_moe": (FAMILIES["qwen3_next"] | {"rope_parameters": _SECTIONS}, _QWEN_VISION),
+    "step3p7": (
+        {"intermediate_size": 128, "moe_intermediate_size": 64, "share_expert_dim": 64, "n_routed_experts": 4}
+        | {"head_dim": 32, "sliding_window": 8, "mlp_layer_types": ["dense", "sparse"]},
+        {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2},
+    ),
     "kimi_k25": (
         FAMILIES["deepseek_v3"],
         {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2},

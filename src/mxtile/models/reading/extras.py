@@ -58,6 +58,7 @@ class Extras:
         self._pattern = re.compile("|".join(f"(?:{each})" for each in patterns))
         self._prediction_layers = _prediction_layers(keys)
         self._buffers = {name for name, _ in model.named_buffers()}  # A stray one is a buffer that is never loaded.
+        self._own_layers = range(getattr(model.config.get_text_config(), "num_hidden_layers", 0))
         self._skipped_layers = skipped_layers
 
     def is_skipped(self, key: str) -> bool:
@@ -65,5 +66,7 @@ class Extras:
 
     def explains(self, key: str, names: Iterable[str]) -> bool:
         """Return whether the model can do without this tensor, which would have one of these names in it."""
+        if _PREDICTION_PART.match(key) and layer_number(key) in self._own_layers and not re.search(_PREDICTION, key):
+            return False  # The config has counted a prediction layer among the model's own.
         is_known = any(self._pattern.search(name) or name in self._buffers for name in (key, *names))
         return is_known or key.startswith(self._prediction_layers) or self.is_skipped(key)
