@@ -3,14 +3,15 @@
 import ctypes
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from mxtile.bench.workload import Layer
+from mxtile.bench.workload import Engine, Layer
 from mxtile.exchange import to_gguf
 
 _F32, _I32, _MXFP4, _SILU = 0, 26, 39, 10
+_CONTEXT_BYTES = 256 << 20
 
 
 class _Context(ctypes.Structure):
@@ -22,6 +23,8 @@ class _Library:
 
     def __init__(self, paths: list[Path]) -> None:
         self._libraries = [ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL) for path in paths]
+        # Every layer describes its tensors and graphs in this one context, since ik_llama.cpp allows only 64.
+        self.context = self.ggml_init(_Context(size=_CONTEXT_BYTES, buffer=None, no_alloc=True))
 
     def __getattr__(self, name: str) -> Any:
         found = next((getattr(library, name) for library in self._libraries if hasattr(library, name)), None)
@@ -39,30 +42,42 @@ def _library(folder: str, fork: bool) -> _Library:
     )
 
 
-class Ggml:
+class _Graph(NamedTuple):
+    """The addresses of a graph for one number of tokens, and of its tensors."""
+
+    address: int
+    inputs: tuple[int, int, int]
+    output: int
+
+
+class Ggml(Engine):
+    """The layer in ik_llama.cpp if `fork`, or else in llama.cpp."""
+
     def __init__(self, layer: Layer, folder: str, threads: int, fork: bool, repack: bool) -> None:
-        self.layer, self.fork, self.g = layer, fork, _library(folder, fork)
-        g, context = self.g, self._context()
+        self.layer = layer
+        self.fork = fork
+        self.g = g = _library(folder, fork)
         self.backend = g.ggml_backend_cpu_init()
         g.ggml_backend_cpu_set_n_threads(self.backend, threads)
-        matrices = layer.gate_up[: layer.inter], layer.gate_up[layer.inter :], layer.down
-        self.weights = [g.ggml_new_tensor_3d(context, _MXFP4, *q.shape[::-1], layer.experts) for q in matrices]
+
+        context = g.context
+        widths = (layer.hidden, layer.inter), (layer.hidden, layer.inter), (layer.inter, layer.hidden)
+        self.weights = [g.ggml_new_tensor_3d(context, _MXFP4, k, n, layer.experts) for k, n in widths]
         kind = g._Z35ggml_backend_cpu_repack_buffer_typev() if repack and not fork else g.ggml_backend_cpu_buffer_type()
         g.ggml_backend_alloc_ctx_tensors_from_buft(context, kind)
-        for tensor, q in zip(self.weights, matrices):
-            self._set(tensor, torch.from_numpy(to_gguf(q)).repeat(layer.experts, 1, 1))
+        gate_up, down = (torch.from_numpy(to_gguf(stack)) for stack in layer.stacks())
+        for tensor, blocks in zip(self.weights, (*gate_up.chunk(2, dim=1), down)):
+            self._set(tensor, blocks.contiguous())
             if fork and repack:
                 g.iqk_repack_tensor(tensor)
-        self._graphs: dict[int, tuple[int, list[int], int, torch.Tensor]] = {}
-
-    def _context(self) -> int:
-        return self.g.ggml_init(_Context(1 << 22, None, True))
+        self._graphs: dict[int, _Graph] = {}
+        self._tokens = 0  # in the batch that was fed last
 
     def _set(self, tensor: int, data: torch.Tensor) -> None:
         self.g.ggml_backend_tensor_set(tensor, data.data_ptr(), 0, data.nbytes)
 
-    def _graph(self, tokens: int) -> tuple[int, list[int], int, torch.Tensor]:
-        g, c, (gate, up, down) = self.g, self._context(), self.weights
+    def _graph(self, tokens: int) -> _Graph:
+        g, c, (gate, up, down) = self.g, self.g.context, self.weights
         hidden, top_k = self.layer.hidden, self.layer.top_k
         x, ids = g.ggml_new_tensor_3d(c, _F32, hidden, 1, tokens), g.ggml_new_tensor_2d(c, _I32, top_k, tokens)
         weights = g.ggml_new_tensor_3d(c, _F32, 1, top_k, tokens)
@@ -80,14 +95,19 @@ class Ggml:
         graph = g.ggml_new_graph(c)
         g.ggml_build_forward_expand(graph, out)
         g.ggml_backend_alloc_ctx_tensors(c, self.backend)
-        return graph, [x, ids, weights], out, torch.empty(tokens, hidden)
+        return _Graph(graph, inputs=(x, ids, weights), output=out)
 
-    def __call__(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        if len(x) not in self._graphs:
-            self._graphs[len(x)] = self._graph(len(x))
-        graph, inputs, out, result = self._graphs[len(x)]
-        for tensor, data in zip(inputs, (x.float(), ids.int(), weights)):
+    def feed(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> None:
+        self._tokens = len(x)
+        if self._tokens not in self._graphs:
+            self._graphs[self._tokens] = self._graph(self._tokens)
+        for tensor, data in zip(self._graphs[self._tokens].inputs, (x.float(), ids.int(), weights)):
             self._set(tensor, data)
-        self.g.ggml_backend_graph_compute(self.backend, graph)
-        self.g.ggml_backend_tensor_get(out, result.data_ptr(), 0, result.nbytes)
-        return result
+
+    def compute(self) -> None:
+        self.g.ggml_backend_graph_compute(self.backend, self._graphs[self._tokens].address)
+
+    def result(self) -> torch.Tensor:
+        out = torch.empty(self._tokens, self.layer.hidden)
+        self.g.ggml_backend_tensor_get(self._graphs[self._tokens].output, out.data_ptr(), 0, out.nbytes)
+        return out

@@ -8,7 +8,7 @@ from typing import Any
 import llvmlite.binding as llvm
 import torch
 
-from mxtile.bench.workload import Layer
+from mxtile.bench.workload import Engine, Layer
 from mxtile.tensor.dtypes import bits
 
 # Its class, bits and group size for each format.
@@ -34,7 +34,7 @@ def _engine(folder: str, threads: int) -> tuple[Any, Any]:
     return module, module.CPUInfer(pool)
 
 
-class Kt:
+class Kt(Engine):
     def __init__(self, layer: Layer, folder: str, threads: int, most_tokens: int) -> None:
         module, self.engine = _engine(folder, threads)
         kind, width, group = KINDS[layer.format]
@@ -42,11 +42,12 @@ class Kt:
         config = module.moe.MOEConfig(layer.experts, layer.top_k, layer.hidden, layer.inter, self.kept[0].data_ptr())
         config.pool, config.max_len = self.engine.backend_, max(most_tokens, 2048)
         config.quant_config.bits, config.quant_config.group_size, config.quant_config.zero_point = width, group, False
-        for name, q, part in (("gate", layer.gate_up, 0), ("up", layer.gate_up, 1), ("down", layer.down, None)):
+        gate_up, down = layer.stacks()
+        for name, q, part in (("gate", gate_up, 0), ("up", gate_up, 1), ("down", down, None)):
             codes = bits(q.codes) ^ (0x88 if layer.format == "int4" else 0)  # its int4 is offset by 8
             scales = q.scales if width == 8 else q.scales.float().bfloat16()
             for field, tensor in ((f"{name}_projs", codes), (f"{name}_scales", scales)):
-                self.kept.append((tensor if part is None else tensor.chunk(2)[part]).repeat(layer.experts, 1, 1))
+                self.kept.append((tensor if part is None else tensor.chunk(2, dim=1)[part]).contiguous())
                 setattr(config, field, [[each.data_ptr() for each in self.kept[-1]]])
         self.moe = getattr(module.moe, kind)(config)
         self._run(self.moe.load_weights_task(self.kept[1].data_ptr()))
@@ -55,9 +56,15 @@ class Kt:
         self.engine.submit(task)
         self.engine.sync()
 
-    def __call__(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        tokens, out = torch.tensor([len(x)], dtype=torch.int32), torch.empty_like(x)
-        self._run(
-            self.moe.forward_task(tokens.data_ptr(), self.top_k, *(t.data_ptr() for t in (ids, weights, x, out)), False)
-        )
-        return out
+    def feed(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> None:
+        tokens = torch.tensor([len(x)], dtype=torch.int32)
+        self._out = torch.zeros_like(x)
+        self._inputs = tokens, ids, weights, x  # The task holds only their addresses.
+        addresses = (tensor.data_ptr() for tensor in (ids, weights, x, self._out))
+        self._task = self.moe.forward_task(tokens.data_ptr(), self.top_k, *addresses, False)
+
+    def compute(self) -> None:
+        self._run(self._task)
+
+    def result(self) -> torch.Tensor:
+        return self._out

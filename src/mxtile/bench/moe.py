@@ -1,11 +1,8 @@
 """The MoE layer against PyTorch and the C++ engines."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import partial
-from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +11,22 @@ import torch
 from mxtile.bench import workload
 from mxtile.bench.ggml import Ggml
 from mxtile.bench.kt import KINDS, Kt
+from mxtile.bench.processes import Worker, huge_pages
 from mxtile.bench.race import Case, Timer, timer
-from mxtile.bench.workload import Layer, Run, arithmetic
+from mxtile.bench.workload import Batch, Engine, Layer, Run, arithmetic
 
 Peers = dict[str, Callable[[Layer], Run]]
+
+
+def _timer(runs: Sequence[Run], batches: Sequence[Batch]) -> Timer:
+    """Return a timer that takes the copies of a layer, and the batches, in turn."""
+    copies = [run for run in runs if isinstance(run, Engine)]
+    if not copies:
+        return timer(lambda i: runs[i % len(runs)](*batches[i % len(batches)]))
+    return timer(
+        prepare=lambda i: copies[i % len(copies)].feed(*batches[i % len(batches)]),
+        step=lambda i: copies[i % len(copies)].compute(),
+    )
 
 
 class Contender:
@@ -31,7 +40,7 @@ class Contender:
         batches, runs = self.layer.batches(tokens, skewed), [*map(wrap, self.runs)] if wrap else self.runs
         for run in runs[1:]:
             run(*batches[0])
-        self.round = timer(lambda i: runs[i % len(runs)](*batches[i % len(batches)]))
+        self.round = _timer(runs, batches)
         return self.layer.error(runs[0], tokens)
 
 
@@ -42,7 +51,6 @@ def _in_worker(action: str, *arguments: Any) -> Any:
     if action != "build":
         return getattr(_remote[0], action)(*arguments)
     name, format, build = arguments
-    os.dup2(2, 1)  # the engines' chatter stays out of the report
     _remote.append(Contender(Layer(name, format), build))
     torch.set_num_threads(1)  # PyTorch's idle workers would spin against the engine's
 
@@ -68,13 +76,15 @@ class Field(ExitStack):
         if peers and (layer.hidden % 32 or layer.inter % 32):
             raise ValueError(f"the C++ engines need sizes that are multiples of 32, got {layer.name}")
         super().__init__()
-        self.layer, self.ours, self.pytorch = layer, Contender(layer, workload.ours), Contender(layer, workload.pytorch)
-        self.workers = {peer: self.enter_context(ProcessPoolExecutor(1, get_context("spawn"))) for peer in peers}
+        self.layer = layer
+        self.ours = Contender(layer, workload.in_mxtile)
+        self.pytorch = Contender(layer, workload.pytorch)
+        self.workers = {peer: self.enter_context(Worker(peer, huge_pages())) for peer in peers}
         for peer, build in peers.items():
             self._ask(peer, "build", layer.name, layer.format, build)
 
     def _ask(self, peer: str, *request: Any) -> Any:
-        return self.workers[peer].submit(_in_worker, *request).result()
+        return self.workers[peer].call(_in_worker, *request)
 
     def case(self, tokens: int, skewed: bool = False, wrap: Callable[[Any], Run] | None = None) -> Case:
         errors = {"mxtile": self.ours.start(tokens, skewed, wrap), "PyTorch": self.pytorch.start(tokens, skewed)}

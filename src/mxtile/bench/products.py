@@ -1,5 +1,7 @@
 """Dense and grouped products, and quantizing, against PyTorch and torchao."""
 
+import os
+import shutil
 from collections.abc import Iterator, Sequence
 from functools import partial
 from importlib.util import find_spec
@@ -10,7 +12,7 @@ import torch.nn.functional as F
 
 import mxtile
 from mxtile.bench.race import Case, cycling
-from mxtile.bench.workload import arithmetic, copies, peer_type, stacked
+from mxtile.bench.workload import arithmetic, copies, peer_type, varied
 from mxtile.tensor import QuantizedTensor
 
 Shapes = Sequence[tuple[int, int]]
@@ -78,7 +80,7 @@ def _grouped_in_pytorch(a: QuantizedTensor, w: QuantizedTensor, rows: int) -> li
 
 def grouped(_: Shapes) -> Iterator[Case]:
     experts, n, k = 8, 4096, 7168
-    w = stacked(mxtile.quantize(torch.randn(n, k), "int8"), experts)
+    w = varied(mxtile.quantize(torch.randn(n, k), "int8"), range(experts))
     packed = w.pack()
     for m in (128, 2048):
         a, counts = mxtile.quantize(torch.randn(m, k), "int8"), [m // experts] * experts
@@ -97,6 +99,16 @@ def grouped(_: Shapes) -> Iterator[Case]:
         )
 
 
+def _inductor_with_byte_scales(module: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    """Compile a graph whose E8M0 scales stay plain bytes, since PyTorch's compiler for CPUs lacks that type."""
+    from torch import _inductor
+
+    for node in module.graph.nodes:
+        node.args = tuple(torch.uint8 if argument is torch.float8_e8m0fnu else argument for argument in node.args)
+    module.recompile()
+    return _inductor.compile(module, inputs)
+
+
 def quantize(_: Shapes) -> Iterator[Case]:
     x = torch.randn(4096, 4096).bfloat16()
     for format, element in (("mxfp8", torch.float8_e4m3fn), ("mxfp4", torch.float4_e2m1fn_x2)):
@@ -104,5 +116,9 @@ def quantize(_: Shapes) -> Iterator[Case]:
         if find_spec("torchao"):
             from torchao.prototype.mx_formats.mx_tensor import to_mx
 
-            contenders["torchao"] = cycling(partial(to_mx, elem_dtype=element, block_size=32), [x])
+            eager = partial(to_mx, elem_dtype=element, block_size=32)
+            if shutil.which(os.environ.get("CXX", "c++")):  # torchao is written to be compiled, which needs this.
+                compiled = torch.compile(eager, fullgraph=True, backend=_inductor_with_byte_scales)
+                contenders["torchao"] = cycling(compiled, [x])
+            contenders["torchao, not compiled"] = cycling(eager, [x])
         yield Case(f"quantize 4096² bf16 to {format}", contenders)

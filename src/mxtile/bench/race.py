@@ -18,18 +18,28 @@ from mxtile.bench import limits
 Timer = Callable[[], float]  # the median seconds of one round
 
 
-def timer(step: Callable[[int], object], seconds: float = 0.08) -> Timer:
-    """`step` takes a number that rises from call to call, with which to cycle through its inputs."""
+def timer(
+    step: Callable[[int], object], seconds: float = 0.08, prepare: Callable[[int], object] = lambda _: None
+) -> Timer:
+    """Return a timer of `step`, which takes a number that rises from call to call, to cycle through its inputs with.
+
+    Before each step, `prepare` gets the same number. Its time does not count.
+    """
     calls = count()
 
+    def one_step() -> float:
+        number = next(calls)
+        prepare(number)
+        start = time.perf_counter()
+        step(number)
+        return time.perf_counter() - start
+
     def one_round() -> float:
+        one_step()
         times: list[float] = []
-        step(next(calls))
         end = time.perf_counter() + seconds
         while len(times) < 2 or time.perf_counter() < end:
-            number, start = next(calls), time.perf_counter()
-            step(number)
-            times.append(time.perf_counter() - start)
+            times.append(one_step())
         return median(times)
 
     return one_round

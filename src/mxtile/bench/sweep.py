@@ -16,7 +16,7 @@ import torch.nn.functional as F
 import mxtile
 from mxtile.bench import load, moe, startup, workload
 from mxtile.bench.race import Case, Timer, cycling
-from mxtile.bench.workload import LAYERS, Layer, Sizes, arithmetic, copies, peer_type, stacked
+from mxtile.bench.workload import LAYERS, Layer, Sizes, arithmetic, copies, peer_type, varied
 from mxtile.formats.presets import AUTO_INT8
 
 T = TypeVar("T")
@@ -121,12 +121,12 @@ class Sweep:
     def _grouped_matmul(self, format: str, sizes: Sizes) -> Iterator[Case]:
         layer = Layer(",".join(map(str, sizes)), format)
         w = layer.gate_up
-        packed = [stacked(w, sizes.experts).pack() for _ in range(2 * layer.copies)]
+        packed = [varied(w, range(sizes.experts)).pack() for _ in range(2 * layer.copies)]
         for interface, f in (("function", mxtile.grouped_matmul), ("torch.compile", _compiled(mxtile.grouped_matmul))):
             tokens, skewed = self._rows(2 * sizes.top_k * w.numel()), self.skews.draw()
             counts = layer.batches(tokens, skewed)[0][1].flatten().bincount(minlength=sizes.experts)
             x = torch.randn(tokens * sizes.top_k, sizes.hidden).bfloat16()
-            plain = w.dequantize(peer_type(format, len(x) / sizes.experts)).repeat(sizes.experts, 1, 1)
+            plain = packed[0].dequantize(peer_type(format, len(x) / sizes.experts))
             ours = partial(f, _inputs(x, w), counts=counts, activation=mxtile.SwiGLU(), out_dtype=torch.bfloat16)
             peer = partial(_grouped_in_pytorch, x.to(plain.dtype).split(counts.tolist()))
             name = f"grouped_matmul {interface}, {format} {sizes.experts} groups, {len(x)}×{len(w)}×{sizes.hidden}"

@@ -1,6 +1,7 @@
 """One MoE layer's weights and inputs: the same work for every contender."""
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -14,6 +15,28 @@ from mxtile.tensor.dtypes import bits
 
 Batch = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 Run = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+_CHECKED_TOKENS = 8
+
+
+class Engine(ABC):
+    """A C++ engine's layer. Only `compute` is timed: inside the engine, nothing is converted or copied from PyTorch."""
+
+    @abstractmethod
+    def feed(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> None:
+        """Put a batch where the engine reads it."""
+
+    @abstractmethod
+    def compute(self) -> None:
+        """Run the layer on the batch that was fed last."""
+
+    @abstractmethod
+    def result(self) -> torch.Tensor:
+        """Return what was computed last."""
+
+    def __call__(self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        self.feed(x, ids, weights)
+        self.compute()
+        return self.result()
 
 
 class Sizes(NamedTuple):
@@ -65,6 +88,18 @@ def stacked(q: QuantizedTensor, count: int) -> QuantizedTensor:
     return QuantizedTensor.from_parts(codes, scales, q.format, global_scale=q.global_scale, shape=(count, *q.shape))
 
 
+def varied(q: QuantizedTensor, experts: Sequence[int]) -> QuantizedTensor:
+    """Return a different matrix for each expert: expert e has the codes of `q`, moved down by e rows.
+
+    That is as cheap as a copy, yet no system can share their memory, and using the wrong expert shows as an error.
+    """
+    stack = stacked(q, len(experts))
+    codes = bits(q.codes)
+    for matrix, expert in zip(bits(stack.codes), experts):
+        matrix.copy_(codes.roll(expert, dims=0))
+    return stack
+
+
 def copies(w: Any) -> list[Any]:
     """Enough of some weights that, taken in turn, they always come from memory."""
     count = -(-past_the_caches() // w.nbytes)
@@ -75,7 +110,7 @@ def copies(w: Any) -> list[Any]:
 
 
 class Layer:
-    """Every expert holds the same values, which keeps the answer cheap and changes no one's speed."""
+    """`gate_up` and `down` are the first expert's matrices, from which `varied` makes the others."""
 
     def __init__(self, name: str, format: str) -> None:
         self.hidden, self.inter, self.experts, self.top_k = sizes_of(name)
@@ -105,15 +140,42 @@ class Layer:
         batches = self.batches(tokens, skewed)
         return self.expert_bytes * sum(len(ids.unique()) for _, ids, _ in batches) / len(batches)
 
+    def stacks(self, experts: Sequence[int] | None = None) -> tuple[QuantizedTensor, QuantizedTensor]:
+        """Return `gate_up` and `down` for some of the experts, or for all of them."""
+        experts = range(self.experts) if experts is None else experts
+        return varied(self.gate_up, experts), varied(self.down, experts)
+
     def error(self, run: Run, tokens: int) -> float:
-        """Relative to float32 on the dequantized weights."""
-        x, ids, weights = self.batches(tokens)[0]
-        gate, up = (x.float() @ self.gate_up.dequantize().T).chunk(2, -1)
-        want = (F.silu(gate) * up) @ self.down.dequantize().T
-        return float((run(x, ids, weights).float() - want).norm() / want.norm())
+        """Return the error relative to float32 on the dequantized weights, over a few tokens from across a batch."""
+        batch = self.batches(tokens)[0]
+        checked = torch.linspace(0, tokens - 1, min(tokens, _CHECKED_TOKENS)).long()
+        got = run(*batch)[checked].float()
+        x, ids, weights = (part[checked] for part in batch)
+        want = _one_expert_at_a_time(x.float(), ids, weights, self._dequantized)
+        return float((got - want).norm() / want.norm())
+
+    def _dequantized(self, expert: int) -> list[torch.Tensor]:
+        return [stack.dequantize()[0] for stack in self.stacks([expert])]
+
+
+def _one_expert_at_a_time(
+    x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, matrices_of: Callable[[int], Sequence[torch.Tensor]]
+) -> torch.Tensor:
+    out = torch.zeros(x.shape)
+    for expert in ids.unique().tolist():
+        gate_up, down = matrices_of(expert)
+        tokens, slots = torch.where(ids == expert)
+        gate, up = F.linear(x[tokens], gate_up).chunk(2, -1)
+        out.index_add_(0, tokens, F.linear(F.silu(gate) * up, down) * weights[tokens, slots, None])
+    return out
+
+
+def in_mxtile(layer: Layer) -> Run:
+    return mxtile.nn.Experts(*layer.stacks())
 
 
 def ours(layer: Layer) -> Run:
+    """Return a layer whose experts are all alike, so that any share of them is the same."""
     return mxtile.nn.Experts(stacked(layer.gate_up, layer.experts), stacked(layer.down, layer.experts))
 
 
@@ -125,16 +187,12 @@ def pytorch(layer: Layer) -> Run:
     """What transformers does on a CPU: the weights dequantized, one expert at a time."""
 
     @cache
-    def widened(dtype: torch.dtype) -> list[torch.Tensor]:
-        return [q.dequantize(dtype).repeat(layer.experts, 1, 1) for q in (layer.gate_up, layer.down)]
+    def widened(dtype: torch.dtype) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        gate_up, down = (stack.dequantize(dtype) for stack in layer.stacks())
+        return list(zip(gate_up, down))
 
     def run(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        gate_up, down = widened(dtype := peer_type(layer.format, ids.numel() / layer.experts))
-        x, out = x.to(dtype), torch.zeros(x.shape)
-        for expert in ids.unique().tolist():
-            tokens, slots = torch.where(ids == expert)
-            gate, up = F.linear(x[tokens], gate_up[expert]).chunk(2, -1)
-            out.index_add_(0, tokens, F.linear(F.silu(gate) * up, down[expert]) * weights[tokens, slots, None])
-        return out
+        dtype = peer_type(layer.format, ids.numel() / layer.experts)
+        return _one_expert_at_a_time(x.to(dtype), ids, weights, widened(dtype).__getitem__)
 
     return run
