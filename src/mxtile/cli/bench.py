@@ -12,6 +12,7 @@ import typer
 
 from mxtile.bench import limits, moe, products, schedules, sweep
 from mxtile.bench.kt import KINDS
+from mxtile.bench.model.llama_bench import IkLlamaCpp, LlamaBench, LlamaCpp
 from mxtile.bench.race import Case, Result, race
 from mxtile.bench.workload import LAYER_CHOICES, LAYERS, sizes_of
 from mxtile.cli import options
@@ -46,6 +47,10 @@ _SUITES_BY_OPTION = {
     "operator": (Suite.sweep,),
     "seed": (Suite.sweep,),
     "model": (Suite.model,),
+    "depth": (Suite.model,),
+    "gguf": (Suite.model,),
+    "ik_bench": (Suite.model,),
+    "llama_bench": (Suite.model,),
     "shape": (Suite.int8, Suite.linear, Suite.plain, Suite.grouped, Suite.quantize),
     "ik": _LAYER_SUITES,
     "llama_cpp": _LAYER_SUITES,
@@ -79,6 +84,25 @@ def _folder(engine: str) -> Any:
     return typer.Option(exists=True, file_okay=False, help=f"Also time {engine} from this folder.")
 
 
+def _file(help: str) -> Any:
+    return typer.Option(exists=True, dir_okay=False, help=help)
+
+
+def _model_peers(gguf: Path | None, ik_bench: Path | None, llama_bench: Path | None) -> list[LlamaBench]:
+    if gguf is None:
+        if ik_bench or llama_bench:
+            raise ValueError("llama-bench needs the model as a GGUF file; give --gguf")
+        return []
+    peers: list[LlamaBench] = []
+    if ik_bench:
+        peers.append(IkLlamaCpp(ik_bench, gguf))
+    if llama_bench:
+        peers.append(LlamaCpp(llama_bench, gguf))
+    if not peers:
+        raise ValueError("--gguf is the file that the peers run; give --ik-bench or --llama-bench")
+    return peers
+
+
 def bench(
     context: typer.Context,
     suites: Annotated[
@@ -90,11 +114,15 @@ def bench(
     operator: Annotated[list[str] | None, typer.Option(help=f"To sweep: {', '.join(sweep.OPERATORS)}.")] = None,
     seed: Annotated[int, typer.Option(help="Of the sweep's shapes.")] = 0,
     model: Annotated[str, typer.Option(help="For the model suite.")] = "ibm-granite/granite-3.1-1b-a400m-instruct",
+    depth: Annotated[int, typer.Option(min=1, help="Tokens in the model suite's long prompt.")] = 4096,
+    gguf: Annotated[Path | None, _file("The same model as a GGUF file, for llama-bench.")] = None,
+    ik_bench: Annotated[Path | None, _file("Race the model against this llama-bench of ik_llama.cpp.")] = None,
+    llama_bench: Annotated[Path | None, _file("Race the model against this llama-bench of llama.cpp.")] = None,
     shape: Annotated[list[str] | None, typer.Option(help="N,K of the dense products.")] = None,
     ik: Annotated[Path | None, _folder("ik_llama.cpp's libggml.so")] = None,
     llama_cpp: Annotated[Path | None, _folder("llama.cpp's libggml-cpu.so")] = None,
     kt: Annotated[Path | None, _folder("kt-kernel's unpacked wheel")] = None,
-    rounds: Annotated[int, typer.Option(min=1)] = 9,
+    rounds: Annotated[int | None, typer.Option(min=1, help="9 by default, and 3 for the model suite.")] = None,
     plot: Annotated[Path | None, typer.Option(dir_okay=False, help="Chart the results in this new image file.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
 ) -> None:
@@ -114,6 +142,10 @@ def bench(
         from mxtile.cli.drawing import chart, check_target
 
         check_target(plot)
+
+    model_settings = {"model": model, "depth": depth, "peers": _model_peers(gguf, ik_bench, llama_bench)}
+    model_rounds = rounds or 3
+    rounds = rounds or 9
 
     def engines(format: str) -> moe.Peers:
         return moe.engines(format, max(*sizes, *sweep.TOKENS), ik, llama_cpp, kt)
@@ -139,8 +171,8 @@ def bench(
             results += race(case, rounds)
         for suite in (suite for suite in suites if suite in _MEASURED):
             status.update(suite)
-            settings = {"model": model} if suite == Suite.model else {}
-            sections |= import_module(f"mxtile.bench.{suite}").measure(rounds, **settings)
+            measure = import_module(f"mxtile.bench.{suite}").measure
+            sections |= measure(model_rounds, **model_settings) if suite == Suite.model else measure(rounds)
     if plot:
         chart(results, plot)
     if as_json:
