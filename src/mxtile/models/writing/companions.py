@@ -38,32 +38,27 @@ def fetch(checkpoint: Checkpoint) -> None:
             checkpoint.name,
             revision=checkpoint.folder.name,
             allow_patterns=[*spellings, *(f"*/{spelling}" for spelling in spellings)],
-            ignore_patterns=list(_WEIGHTS),
+            ignore_patterns=[*_WEIGHTS, "*/*/*"],
         )
 
 
-def _is_another_model(folder: Path) -> bool:
-    return any(_matches(path, _WEIGHTS) for path in folder.iterdir())
+def _files(folder: Path) -> list[Path]:
+    return [path for path in sorted(folder.iterdir()) if path.is_file() and not path.name.startswith(".")]
 
 
-def find(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Yield the companions in a folder and its subfolders. A link back to a folder `above` is not followed."""
-    above |= {folder.resolve()}
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith(".") or path.name == "lost+found":
-            continue
-        if path.is_dir():
-            if path.resolve() not in above and not _is_another_model(path):
-                yield from find(path, above)
-        elif path.is_file() and _matches(path, _COMPANIONS) and not _matches(path, _WEIGHTS + _OUTDATED):
-            yield path
+def find(folder: Path) -> Iterator[Path]:
+    """Return the companions in a folder, and in the subfolders directly in it that hold no weights of their own."""
+    files = _files(folder)
+    for subfolder in sorted(folder.iterdir()):
+        if subfolder.is_dir() and not subfolder.name.startswith(".") and subfolder.name != "lost+found":
+            inside = _files(subfolder)
+            if not any(_matches(path, _WEIGHTS) for path in inside):
+                files += inside
+    return (path for path in files if _matches(path, _COMPANIONS) and not _matches(path, _WEIGHTS + _OUTDATED))
 
 
 def licences(folder: Path) -> list[Path]:
-    if not folder.is_dir():
-        return []
-    files = (path for path in sorted(folder.iterdir()) if path.is_file())
-    return [path for path in files if _matches(path, LICENCES) and not _matches(path, _WEIGHTS)]
+    return [path for path in _files(folder) if _matches(path, LICENCES) and not _matches(path, _WEIGHTS)]
 
 
 def copy(files: Iterable[Path], source: Path, target: Path) -> None:
