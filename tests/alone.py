@@ -1,6 +1,5 @@
 """Loads checkpoints in transformers alone. Each line of input names a folder, and gets a line of JSON in answer."""
 
-import contextlib
 import json
 import sys
 from pathlib import Path
@@ -18,15 +17,6 @@ def load(folder, class_name):
     return getattr(transformers, class_name).from_pretrained(folder, **options)
 
 
-def logits(model):
-    """Return the logits from the weights alone, in float32 and without the rounding of inputs that a config states."""
-    for module in model.modules():
-        module.quantization_enabled = False
-    with contextlib.suppress(RuntimeError):  # The first call expands the dense layers, the 4-bit ones to bfloat16.
-        tiny.logits(model)
-    return tiny.logits(torch.nn.Module.float(model))
-
-
 def main():
     torch.set_num_threads(1)
     for line in sys.stdin:
@@ -36,7 +26,7 @@ def main():
         except Exception as error:
             answer = str(error)
         else:
-            answer = logits(model).tolist()
+            answer = tiny.logits(torch.nn.Module.float(model)).tolist()  # It expands gpt-oss to bfloat16.
         assert "mxtile" not in sys.modules
         print(json.dumps(answer), flush=True)
 

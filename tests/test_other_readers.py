@@ -91,6 +91,14 @@ def test_transformers_reads_each_format_right_or_not_at_all(format, alone, tmp_p
     assert is_read(alone, saving.by_saving(source, tmp_path / "c", "mxfp4", format))
 
 
+@pytest.mark.parametrize("format", ["int8", "fp8_block"])
+def test_a_layer_whose_name_ends_in_weight_is_not_misplaced(format, alone, tmp_path):
+    source = tiny.saved("qwen4_moe_text", tmp_path / "float", **tiny.FAMILIES["qwen3_next"])
+    out = saving.by_converting(source, tmp_path / "out", format, format)
+    assert any(key.endswith("_weight.weight_scale") for key in tiny.read(out)[1])
+    assert is_read(alone, out) == (format == "int8")
+
+
 def test_the_error_says_how_to_load_and_other_readers_pass_over_it(alone, tmp_path):
     out = saving.by_converting(tiny.saved("granitemoe", tmp_path / "float"), tmp_path / "out")
     assert "load this with mxtile.from_pretrained" in alone(out, "AutoModelForCausalLM")

@@ -78,12 +78,20 @@ def _partial_axes(projections: Iterable[Projection]) -> list[tuple[int, int]]:
     ]
 
 
-def _obstacle_in_names(model: Any, projections: Iterable[Projection]) -> str | None:
+def _obstacle_in_names(model: Any, projections: Sequence[Projection]) -> str | None:
+    # FP8 is right only if it is expanded as it loads; see `loading_hints`.
+    if _named_weight(projection for projection in projections if projection.format.element == E4M3):
+        return "it misplaces the scales of a layer whose name ends in `weight`"
     placement = _Placement(model)
     for projection in _in_model(projections):
         if not placement.finds(projection):
             return f"it has no place for this family's quantized {'experts' if projection.is_expert else 'layers'}"
     return None
+
+
+def _named_weight(projections: Iterable[Projection]) -> bool:
+    """Return whether a layer's own name has a word that ends in "weight". Expanding as it loads then misplaces it."""
+    return any("weight." in f"{each.name}.{each.name_in_model}." for each in _in_model(projections))
 
 
 def obstacle_in_fp8(model: Any, projections: Sequence[Projection], float_keys: Iterable[str]) -> str | None:
@@ -130,3 +138,16 @@ def obstacle_in_compressed_tensors(
     if len({projection.format for projection in experts}) > 1:
         return "it expands all experts from the same format"
     return next(filter(None, map(_obstacle_in_experts, experts)), None)
+
+
+def loading_hints(projections: Sequence[Projection]) -> dict[str, Any]:
+    """Return the entries of compressed-tensors' config that make transformers give the same logits as mxtile.
+
+    Unless it expands dense layers as it loads, it rounds their inputs as the config tells other engines to, and expands
+    some to bfloat16 whatever the model's type. But it then takes one group for them all, and never one that mentions
+    experts, as a shared expert's does.
+    """
+    dense = [projection for projection in projections if not projection.is_expert]
+    kinds = {(each.format, each.asymmetric, (each.input_activations or {}).get("type") == "int") for each in dense}
+    has_group = any("experts" not in each.name + each.name_in_model for each in dense)
+    return {"dequantize": True} if len(kinds) == 1 and has_group and not _named_weight(dense) else {}

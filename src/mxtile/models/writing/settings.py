@@ -72,8 +72,9 @@ def choose(
         if source_method == "fp8":
             return Choice(settings | plain_transformers.STOP_IN_FP8, obstacle)
     settings = groups.describe(projections, floats)
-    obstacle = plain_transformers.obstacle_in_compressed_tensors(model, projections, float_keys)
-    return Choice(settings | plain_transformers.STOP_IN_COMPRESSED_TENSORS if obstacle else settings, obstacle)
+    if obstacle := plain_transformers.obstacle_in_compressed_tensors(model, projections, float_keys):
+        return Choice(settings | plain_transformers.STOP_IN_COMPRESSED_TENSORS, obstacle)
+    return Choice(settings | plain_transformers.loading_hints(projections))
 
 
 def with_settings(config: dict[str, Any], settings: dict[str, Any] | None, unties_head: bool) -> dict[str, Any]:
