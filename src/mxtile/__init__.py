@@ -4,6 +4,7 @@ from mxtile import exchange, migrations, nn, parallel, pickling, schedule
 from mxtile.epilogue import GeGLU, ReLU2, SwiGLU
 from mxtile.formats import FORMATS, Format, get_format
 from mxtile.models import adapters, from_pretrained, model_methods, quantize_model
+from mxtile.ops.attention import attention
 from mxtile.ops.conversion import quantize
 from mxtile.ops.dequant_swiglu import dequant_swiglu
 from mxtile.ops.grouped import grouped_matmul
@@ -25,6 +26,7 @@ __all__ = [
     "QuantizedTensor",
     "ReLU2",
     "SwiGLU",
+    "attention",
     "dequant_swiglu",
     "exchange",
     "from_pretrained",

@@ -67,6 +67,34 @@ class ExpertWeights(NamedTuple):
     schedule: Schedule | None = None
 
 
+class Routing(NamedTuple):
+    """The options of `mxtile.route`."""
+
+    top_k: int
+    scoring: str = "softmax"
+    renormalize: bool = True
+    groups: int = 1
+    top_groups: int = 1
+    group_top_k: int = 2
+    scale: float = 1.0
+
+
+class Attention(NamedTuple):
+    """Queries [B, H, T, D] at the last T of the S columns of keys [B, G, S, D] and values [B, G, S, V].
+
+    No axis is empty. Each sequence has its tokens in one of the `runs` of columns, and the rest is padding.
+    """
+
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    runs: list[range]
+    scale: float
+    window: int | None
+    soft_cap: float | None
+    sinks: torch.Tensor | None
+
+
 Linear = Callable[[torch.Tensor, torch.Tensor | None], torch.Tensor]
 Layer = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 FusedLayer = Callable[[torch.Tensor | QuantizedTensor, torch.Tensor, torch.Tensor], torch.Tensor]
@@ -77,6 +105,9 @@ class Backend(Protocol):
     def dequantize(self, q: QuantizedTensor, dtype: torch.dtype) -> torch.Tensor: ...
     def pack(self, q: QuantizedTensor, sections: int) -> QuantizedTensor: ...
     def matmul(self, problem: Matmul) -> torch.Tensor | QuantizedTensor: ...
+
+    def attention(self, problem: Attention) -> torch.Tensor:
+        """Return [B, H, T, V], as a transposed view of a contiguous [B, T, H, V]."""
 
     def finish(
         self, sums: torch.Tensor, row_scales: torch.Tensor | None, column_scales: torch.Tensor | None, how: Finish

@@ -10,7 +10,6 @@ from transformers.utils import logging
 
 import mxtile
 from mxtile.bench.workload import Run, Sizes
-from mxtile.models.in_place import add_shortcuts
 from mxtile.models.layers import Layer, expert_layers
 from mxtile.models.packed_modules import ModelExperts, ModelLinear
 from mxtile.models.recipe import Recipe
@@ -40,7 +39,6 @@ def moe_block(experts: mxtile.nn.Experts, sizes: Sizes) -> Run:
     (layer,) = expert_layers(block)
     block.experts = ModelExperts(layer, dict(zip(layer.matrices, (experts.gate_up, experts.down))), {}, Recipe())
     block.gate.weight = torch.nn.Parameter(torch.randn(sizes.experts, sizes.hidden).bfloat16() * sizes.hidden**-0.5)
-    add_shortcuts(block)
     return lambda x, *_: block(x[None])[0]
 
 

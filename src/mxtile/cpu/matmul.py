@@ -1,7 +1,7 @@
 """Products on the CPU. What depends only on the kinds of the operands is prepared once."""
 
 from array import array
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 from math import prod
 from typing import NamedTuple
@@ -76,8 +76,12 @@ class PreparedProduct:
         self.product, self.isa = product.build(isa, self.pairing, w, out, bias, how.activation, self.output, onto), isa
         self.k_block = max(self.product.blocking.k_block, self.product.blocking.long_block)
         self.device = product.device(isa, self.pairing, self.k, how.activation, self.output, not self.product.pack)
-        self.driver = Driver("matmul", isa)
         self._last: tuple[object, _Launch] | None = None
+
+    @cached_property
+    def driver(self) -> Driver:
+        """A decoder has a driver of its own, and never compiles this one."""
+        return Driver("matmul", self.isa)
 
     def _launch(
         self, m: int, rows: int, shape: Shape, schedule: Schedule | None, keep_order: bool, threads: int
@@ -145,10 +149,10 @@ def device_for(format: Format, k: int) -> Device:
 _by_kind: dict[object, PreparedProduct] = {}
 
 
-def _prepared(
+def prepare(
     a: Encoding, w: QuantizedTensor, how: Finish, input_format: Format | None
 ) -> tuple[PreparedProduct, Record]:
-    """And the weights' record. Packed weights never change, so they keep both."""
+    """Return the product and the record of these weights. Packed weights never change, so they keep both."""
     isa, kept = isas.current(), w.plans if isinstance(w, PackedTensor) and not w.transposed else {}
     key = isa, a, how.out, how.bias is not None and how.bias.dtype, how.activation, how.onto is None, input_format
     if (found := kept.get(key)) is None:
@@ -180,7 +184,7 @@ def _groups(runs: list[tuple[int, int, int]], bias: torch.Tensor | None, t: Tili
 
 def matmul(p: Matmul) -> torch.Tensor | QuantizedTensor:
     how, a = p.finish, in_rows(p.a)
-    prepared, w = _prepared(a.encoding, p.w, how, p.input_format)
+    prepared, w = prepare(a.encoding, p.w, how, p.input_format)
     m, rows, n, k = prod(a.shape[:-1]), p.rows, prepared.n, prepared.k
     if p.ends is not None:
         runs = [(i, start, stop - start) for i, (start, stop) in enumerate(pairwise([0, *p.ends])) if stop > start]
@@ -206,7 +210,7 @@ def matmul(p: Matmul) -> torch.Tensor | QuantizedTensor:
 
 def linear(w: QuantizedTensor, dtype: torch.dtype, biased: bool, input_format: Format | None) -> Linear:
     how = Finish(dtype, torch.empty(0, dtype=torch.float32) if biased else None)
-    prepared, weights = _prepared(Encoding(FLOATS[dtype]), w, how, input_format)
+    prepared, weights = prepare(Encoding(FLOATS[dtype]), w, how, input_format)
     (n, k), size, rest = w.shape, dtype.itemsize, operands.NO_ROWS[2:]
 
     def run(x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

@@ -45,8 +45,9 @@ class Record:
     """A record in memory. It keeps alive the objects that its addresses point into."""
 
     def __init__(self, record: Iterable[Any], *owners: object) -> None:
-        self._words, self._owners = np.array(words(record), np.int64), owners
-        self.address = self._words.ctypes.data
+        self.words = np.array(words(record), np.int64)
+        self.address = self.words.ctypes.data
+        self._owners = owners
 
 
 class Space:

@@ -222,3 +222,31 @@ def default_conversions(model: Any) -> list[Conversion]:
     """Return the conversions that `save_pretrained` undoes for a model that was not loaded."""
     conversions = import_module("transformers.conversion_mapping").get_model_conversion_mapping(model, add_legacy=False)
     return [each for each in conversions if not isinstance(each, _loader().PrefixChange)]
+
+
+ATTENTION_SETTING = "_attn_implementation"
+
+
+def attention_name(config: Any) -> str:
+    """Return the name of the attention that a config's modules call."""
+    return getattr(config, ATTENTION_SETTING)
+
+
+def set_attention_name(config: Any, name: str) -> None:
+    """Set it for this config, and not for those inside it."""
+    setattr(config, ATTENTION_SETTING, {"": name})
+
+
+def default_attention_name(model: Any) -> str:
+    return "sdpa" if model._supports_sdpa else "eager"
+
+
+def use_own_code(config: Any) -> None:
+    """Choose the attention and the experts that are written out in the family's file."""
+    set_attention_name(config, "eager")
+    config._experts_implementation = "eager"
+
+
+def only_records_outputs(hook: Any) -> bool:
+    """Return whether a hook is one that transformers leaves behind after `output_hidden_states`, idle until then."""
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"

@@ -7,14 +7,12 @@ import torch
 from transformers import PreTrainedModel
 
 from mxtile.models import hf_internals, hf_quantizer
-from mxtile.models.attention import Attention
+from mxtile.models.inference import take_over
 from mxtile.models.layers import Layer, dense_layers, expert_layers, quantizable
 from mxtile.models.packed_modules import ModelExperts, build
 from mxtile.models.reading.weights import no_experts
 from mxtile.models.recipe import Recipe
-from mxtile.models.shortcuts import Norm, Residuals, Router
 from mxtile.models.tensor_names import Names
-from mxtile.ops import backends
 from mxtile.parallel import ExpertParallel
 
 
@@ -56,20 +54,10 @@ def _quantize_rest(model: Any, recipe: Recipe) -> None:
         replace(model, build(layer, tensors, formats, recipe, tensors[layer.matrices[0]].device))
 
 
-def add_shortcuts(model: Any) -> None:
-    """Modules that someone else has given a `forward` keep it."""
-    if backends.name_for(torch.device("cpu"), backends.forced()) != "cpu":
-        return
-    for module in model.modules():
-        for kind in (Norm, Router, Attention, Residuals):
-            if "forward" not in vars(module) and kind.suits(module):
-                module.forward = kind(module)
-
-
 def apply_recipe(model: Any, recipe: Recipe) -> None:
     _quantize_rest(model, recipe)
     if recipe.shortcuts:
-        add_shortcuts(model)
+        take_over(model)
 
 
 def quantize_in_place(model: Any, recipe: Recipe) -> Any:

@@ -14,10 +14,10 @@ def adopt(model: Any) -> None:
 def resume(model: Any, fast_path: bool) -> None:
     """Give a model that has just been unpickled or copied the methods that were left out."""
     from mxtile.models import prediction  # noqa: F401  (importing it serves `generate(use_mtp=True)`)
-    from mxtile.models.in_place import add_shortcuts
+    from mxtile.models.inference import take_over
 
     if fast_path and not pickling.is_on_fast_path(model):  # a shallow copy shares the modules that are on it
-        add_shortcuts(model)
+        take_over(model)
     if any(isinstance(module, ShardedExperts) for module in model.modules()):
         keep_in_step(model)
     adopt(model)

@@ -15,6 +15,7 @@ class QuantizedModule(torch.nn.Module):
     """Weights are packed, and frozen. `state_dict` has the checkpoint layout: `<name>.codes` and so on."""
 
     weight_names: ClassVar[tuple[str, ...]]
+    assignments: ClassVar[int] = 0  # to any such module, so that what is derived from many can be checked at once
     _prepared: Any = None  # what the first call derives from the attributes; setting any of them drops it
 
     def _sections(self, name: str) -> int:
@@ -29,8 +30,12 @@ class QuantizedModule(torch.nn.Module):
         """Return the names that the weights have in the float layer which this one stands for."""
         return self.weight_names
 
-    def _set_weight(self, name: str, weight: QuantizedTensor) -> None:
+    def _forget_prepared(self) -> None:
         vars(self)["_prepared"] = None
+        QuantizedModule.assignments += 1
+
+    def _set_weight(self, name: str, weight: QuantizedTensor) -> None:
+        self._forget_prepared()
         vars(self)[name] = pack(weight, self._sections(name))
 
     def _checked_weight(self, name: str, value: Any) -> QuantizedTensor:
@@ -48,7 +53,7 @@ class QuantizedModule(torch.nn.Module):
         if name in self.weight_names:
             self._set_weight(name, self._checked_weight(name, value))
         else:
-            vars(self)["_prepared"] = None
+            self._forget_prepared()
             super().__setattr__(name, value)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:

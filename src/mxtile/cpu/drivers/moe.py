@@ -1,7 +1,7 @@
 """A whole MoE layer: sort, stage, both products and the combine, from one queue with no barrier between experts."""
 
 from mxtile.cpu.drivers.native import add, call, clear, native, read, wait, word, write
-from mxtile.cpu.drivers.tile import accumulate, convert, finish, k_block, moved, nothing, panel_memory, plain
+from mxtile.cpu.drivers.tile import accumulate, claim, convert, finish, k_block, moved, nothing, panel_memory, plain
 from mxtile.cpu.jobs import (
     CLAIMED,
     CLOSING,
@@ -63,7 +63,7 @@ def work(counters: int, address: int, scratch: int, tokens: int, thread: int, th
     tiles = word(counters + _TILES)
     run = at.runs
     done = 0
-    item, stop = _claim(counters, tiles, threads)
+    item, stop = claim(counters + CLAIMED, tiles, threads, _CLAIM)
     while item < tiles:
         while item >= word(run):
             run += _RUN
@@ -71,14 +71,14 @@ def work(counters: int, address: int, scratch: int, tokens: int, thread: int, th
         following = item + 1
         then = nothing(own)
         if following == stop and tiles - item > threads:
-            following, stop = _claim(counters, tiles - stop, threads)
+            following, stop = claim(counters + CLAIMED, tiles - stop, threads, _CLAIM)
         if following < min(stop, tiles):
             then = _weights_of(job.layer, run, following)
         _tile(job.layer, at, run, item, then, own)
         done += 1
         item = following
         if item == stop:
-            item, stop = _claim(counters, tiles - stop, threads)
+            item, stop = claim(counters + CLAIMED, tiles - stop, threads, _CLAIM)
     add(counters + FINISHED, done)
 
     batch = batch_rows(hidden * job.top_k)
@@ -89,14 +89,6 @@ def work(counters: int, address: int, scratch: int, tokens: int, thread: int, th
         target = plain(job.out + job.first * layer.token_bytes, layer.token_bytes, token, 0)
         call(layer.combine, min(batch, tokens - token), hidden, outputs, target, counters + _ROUTES)
         token = add(counters + CLOSING, batch)
-
-
-@native
-def _claim(counters: int, left: int, threads: int) -> tuple[int, int]:
-    """Several tiles while many are left, which keeps an expert's rows in one core's cache and the counter quiet."""
-    size = max(1, min(left // (3 * threads), _CLAIM))
-    start = add(counters + CLAIMED, size)
-    return start, start + size
 
 
 @native

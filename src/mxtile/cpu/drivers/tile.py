@@ -1,11 +1,19 @@
 """One work item of any product: the main loop over its panels, then the epilogue."""
 
-from mxtile.cpu.drivers.native import byte, call, copy_float, native, read, word
+from mxtile.cpu.drivers.native import add, byte, call, copy_float, native, read, word
 from mxtile.cpu.jobs import BUFFER, FACTORS, FLOATS, SPARE, STRIPS, TABLE, Conversion, Product, batch_rows
 from mxtile.cpu.records import PANEL, TILE, TOTALS_STRIDE, Accumulators, Ahead, Panel, Rows
 from mxtile.formats.strips import K_ALIGN, LINE, STRIP, ceil_div, round_up
 
 _MEMORY_BOUND_ROWS = 24
+
+
+@native
+def claim(counter: int, left: int, threads: int, most: int) -> tuple[int, int]:
+    """Claim several items while many are left, which keeps their rows in one core's cache and the counter quiet."""
+    size = max(1, min(left // (3 * threads), most))
+    start = add(counter, size)
+    return start, start + size
 
 
 @native

@@ -36,6 +36,9 @@ class Avx512(Avx2):
             return intrinsic(name, F32, 16, total, weights.view(BFLOAT), inputs.view(BFLOAT))
         return super().dot(core, total, weights, inputs)
 
+    def to_bfloat16(self, x: Value) -> Value:
+        return intrinsic("llvm.x86.avx512bf16.cvtne2ps2bf16.512", BFLOAT, 32, x[16:], x[:16]).bits()
+
     def table_size(self, bits: int) -> int:
         return 16 if bits == 8 and "avx512vbmi" not in self.features else 1024 // bits
 

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from mxtile.cpu.isa.cores import FLOAT_FMA, SHORT_DOT, Core
 from mxtile.cpu.jit.flow import Pointer, Variable, branch, stack, when
-from mxtile.cpu.jit.vector import F32, I16, I32, U32, Value, fma, gather_lanes, maximum, where
+from mxtile.cpu.jit.vector import F32, I16, I32, U16, U32, Value, fma, gather_lanes, maximum, where
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +56,10 @@ class Portable:
     def widen(self, core: Core, total: Value) -> Value:
         """What a run of dots has summed, as one number in each lane."""
         return total
+
+    def to_bfloat16(self, x: Value) -> Value:
+        """Round 32 finite floats for the bfloat16 core. Ties may go either way."""
+        return ((x.view(U32) + 0x8000) >> 16).to(U16)
 
     def broadcasts(self, source: Pointer, count: int) -> Iterator[Value]:
         """Consecutive words, each in every lane."""

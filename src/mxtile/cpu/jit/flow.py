@@ -46,9 +46,12 @@ class Pointer:
     def store(self, value: Value) -> None:
         BUILDER.get().store(value.ir, self.ir, align=1)
 
+    def address(self) -> Value:
+        return Value(BUILDER.get().ptrtoint(self.ir, I64.ir()), I64)
+
     def opaque(self) -> Pointer:
         """The same address, so hidden that what is stored there really goes to memory."""
-        return at(Value(BUILDER.get().ptrtoint(self.ir, I64.ir()), I64).opaque("r"))
+        return at(self.address().opaque("r"))
 
     def follow(self) -> Pointer:
         """The address stored at this address."""

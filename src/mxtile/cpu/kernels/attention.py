@@ -1,200 +1,296 @@
-"""Causal attention with float32 sums: for one new token of each sequence, and for whole prompts."""
+"""Causal attention over paged keys and values, for any number of queries.
+
+Attention is two products, whose rows are pairs of a token and a head of queries. A tile of rows takes a range of keys
+at a time: it finds their scores, their softmax within the range, and the weighted sum of their values. Those partial
+results are merged in ascending order. A key that a row cannot see adds exactly zero, so its result does not depend on
+the rows beside it, nor on which thread took a range.
+"""
 
 import math
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from mxtile.cpu.block_jobs import KEY_ALIGN, Attention, Heads
+from mxtile.cpu.attention_jobs import BLOCK_ROWS, Pages, Queries
 from mxtile.cpu.isa import Isa
 from mxtile.cpu.isa.cores import FLOAT_FMA
-from mxtile.cpu.jit.flow import Pointer, Variable, at, loop, stack
+from mxtile.cpu.jit.flow import Index, Pointer, Variable, at, loop, stack, sweep, when
 from mxtile.cpu.jit.vector import F32, I32, I64, U32, Value, fma, iota, maximum, minimum, where
-from mxtile.cpu.kernels import functions
-from mxtile.cpu.kernels.rows import LANES, load_floats, prefetch
-from mxtile.cpu.kernels.tokenwise import across, store_floats
-from mxtile.formats.elements import BF16
+from mxtile.cpu.kernels import functions, numerics
+from mxtile.cpu.kernels.rows import LANES, across, load, load_floats, prefetch, store_floats
+from mxtile.cpu.pages import BAND, PAGE, RANGE, STEP_BYTES, Heads
+from mxtile.formats.elements import BF16, FP32, Element
+from mxtile.formats.strips import LINE, round_up
 
-_VECTOR = 4 * LANES  # bytes
-_KEYS = 64  # that a block of a prompt's queries meets at a time
-_ROWS = 4  # of accumulators
-
-
-def _head(isa: Isa, heads: Heads, source: Pointer) -> list[Value]:
-    element = heads.element
-    return [load_floats(isa, element, source + element.size(i), None) for i in range(0, heads.width, LANES)]
+_LOG2_E = 1 / math.log(2)
+_NO_SCORE = -3.0e38  # the top score of a row that has seen no key. Unlike minus infinity, it can be subtracted
+_SCORE_STRIDE = 4 * RANGE + LINE  # bytes between rows
+_NEARBY = 8 * STEP_BYTES
 
 
-def _weight(score: Value, top: Value) -> Value:
-    """Zero for what is masked, and for what would only slow the sums with subnormals."""
-    return where(score - top < -60.0, 0.0, functions.exp(score - top))
+class Scoring(NamedTuple):
+    """How products of queries and keys become weights."""
+
+    scale: float
+    soft_cap: float | None = None
+    sinks: Element | None = None  # the type of each head's further score, which takes weight but has no value
 
 
-def _sums(vectors: list[Value]) -> Value:
-    """Lane i is the sum of vector i."""
-    while len(vectors) > 1:
-        even, odd = range(0, 2 * LANES, 2), range(1, 2 * LANES, 2)
-        vectors = [a.shuffle(even, b) + a.shuffle(odd, b) for a, b in zip(vectors[::2], vectors[1::2])]
-    return vectors[0]
+def _query_bytes(heads: Heads) -> int:
+    return round_up(4 * heads.key_width, LINE)
 
 
-def attend_one(isa: Isa, heads: Heads, item: Value, job: Attention[Value], scratch: Pointer) -> None:
-    """An item is one head of keys in one sequence. Its group of queries shares each pass over the cache."""
-    head_bytes, length = heads.element.size(heads.width), job.past + 1
-    keys, values = (at(cache) + item * job.room * head_bytes for cache in (job.keys, job.values))
-    queries, totals = at(job.queries) + item * (heads.group * head_bytes), stack(4 * heads.group * heads.width)
-
-    def scores(member: Value, key: Value) -> Pointer:
-        return scratch + ((item * heads.group + member) * job.room + key) * 4
-
-    for key in loop(0, length, KEY_ALIGN):
-        prefetch(values + key * head_bytes, KEY_ALIGN * head_bytes)
-        for member in loop(0, heads.group):
-            query, products = _head(isa, heads, queries + member * head_bytes), []
-            for i in range(KEY_ALIGN):
-                products.append(F32(0, LANES))
-                for a, b in zip(query, _head(isa, heads, keys + (key + i) * head_bytes)):
-                    products[-1] = fma(a, b, products[-1])
-            inside = iota(LANES) < (length - key).to(I32)
-            scores(member, key).store(where(inside, _sums(products) * heads.scale, -math.inf))
-
-    sums = stack(4 * heads.group)
-    for member in loop(0, heads.group):
-        best, total = Variable(F32(-math.inf, LANES)), Variable(F32(0, LANES))
-        for key in loop(0, length, LANES):
-            best.value = maximum(best.value, scores(member, key).load(F32, LANES))
-        top = across(best.value, maximum)
-        for key in loop(0, length, LANES):
-            weight = _weight(scores(member, key).load(F32, LANES), top)
-            scores(member, key).store(weight)
-            total.value += weight
-        (sums + member * 4).store(across(total.value))
-        (totals + member * (4 * heads.width)).store(F32(0, heads.width))
-
-    def parts(member: Value) -> list[Pointer]:
-        return [totals + member * (4 * heads.width) + i for i in range(0, 4 * heads.width, _VECTOR)]
-
-    for first in loop(0, length, _KEYS):
-        for member in loop(0, heads.group):
-            held = [Variable(part.load(F32, LANES)) for part in parts(member)]
-            for key in loop(first, minimum(first + _KEYS, length)):
-                for total, value in zip(held, _head(isa, heads, values + key * head_bytes)):
-                    total.value = fma(value, scores(member, key).load(F32), total.value)
-            for part, total in zip(parts(member), held):
-                part.store(total.value)
-    for member in loop(0, heads.group):
-        for i, part in enumerate(parts(member)):
-            target = queries + member * head_bytes + heads.element.size(i * LANES)
-            store_floats(isa, heads.element, target, part.load(F32, LANES) / (sums + member * 4).load(F32))
+def thread_bytes(heads: Heads) -> int:
+    """Return the scratch for a work item: its rows' queries, then their results so far."""
+    return max(BLOCK_ROWS, heads.group) * (_query_bytes(heads) + heads.partial_bytes)
 
 
-def query_block(isa: Isa) -> int:
-    """Queries in a work item of a prompt: as many as leave the accumulators in registers."""
-    return 4 * LANES if isa.lanes >= LANES else LANES
+class _Results:
+    """Each row's result for the ranges that have been merged. Scores are in powers of two."""
+
+    def __init__(self, isa: Isa, heads: Heads, scoring: Scoring, queries: Queries[Value], own: Pointer) -> None:
+        self.isa = isa
+        self.heads = heads
+        self.scoring = scoring
+        self.queries = queries
+        self.rows = queries.tokens * heads.group
+        self.start = own + self.rows * _query_bytes(heads)
+        self.top_at = 4 * heads.padded_value_width
+        self.total_at = self.top_at + 4
+
+    def begin(self) -> None:
+        sinks = self.scoring.sinks
+        for row in loop(0, self.rows):
+            result = self.start + row * self.heads.partial_bytes
+            result.store(F32(0, self.heads.padded_value_width))
+            top = F32(_NO_SCORE)
+            if sinks:
+                sink = at(self.queries.sinks) + row % self.heads.group * sinks.size(1)
+                top = maximum(load_floats(self.isa, sinks, sink, None, lanes=0) * _LOG2_E, _NO_SCORE)
+            (result + self.top_at).store(top)
+            (result + self.total_at).store(where(top.equals(_NO_SCORE), F32(0), 1.0))
+
+    def merge(self, first: Index, rows: Value, partials: Pointer) -> None:
+        for row in loop(0, rows):
+            result = self.start + (row + first) * self.heads.partial_bytes
+            partial = partials + row * self.heads.partial_bytes
+            old_top = (result + self.top_at).load(F32)
+            new_top = (partial + self.top_at).load(F32)
+            smaller = functions.exp2_of_negative(-abs(old_top - new_top), degree=6)
+            old_weight = where(old_top >= new_top, 1.0, smaller)
+            new_weight = where(old_top >= new_top, smaller, 1.0)
+            (result + self.top_at).store(maximum(new_top, old_top))
+            for offset, lanes in (*((i, LANES) for i in range(0, self.top_at, 4 * LANES)), (self.total_at, 0)):
+                kept = (result + offset).load(F32, lanes) * old_weight
+                (result + offset).store(fma((partial + offset).load(F32, lanes), new_weight, kept))
+
+    def write(self) -> None:
+        heads = self.heads
+        head_bytes = heads.element.size(heads.value_width)
+        for row in loop(0, self.rows):
+            result = self.start + row * heads.partial_bytes
+            factor = 1.0 / (result + self.total_at).load(F32)
+            head = row // heads.group * (heads.kv_heads * heads.group) + row % heads.group
+            out = at(self.queries.out) + head * head_bytes
+
+            def piece(
+                i: Value, count: Value | None, result: Pointer = result, out: Pointer = out, by: Value = factor
+            ) -> None:
+                values = (result + i * 4).load(F32, LANES) * by
+                store_floats(self.isa, heads.element, out + i * heads.element.size(1), values, count)
+
+            sweep(0, heads.value_width, LANES, piece)
 
 
-def _words(vectors: list[Value]) -> Value:
-    """What a core multiplies: one float32 in each lane, or two rounded to bfloat16."""
-    low, high = (vector.view(U32) for vector in (vectors[0], vectors[-1]))
-    return low if len(vectors) == 1 else (low + 0x8000) >> 16 | (high + 0x8000) & 0xFFFF0000
+class _Tile:
+    """A few rows, whose sums fit the registers, over one range of keys."""
 
+    def __init__(self, isa: Isa, heads: Heads, scoring: Scoring, queries: Queries[Value], pages: Pages[Value]) -> None:
+        self.isa = isa
+        self.heads = heads
+        self.scoring = scoring
+        self.queries = queries
+        self.pages = pages
+        self.core = isa.bf16_core() if heads.element == BF16 else FLOAT_FMA
+        self.most_rows = 8 if isa.registers >= 32 else 6
+        self.scores = stack(self.most_rows * _SCORE_STRIDE)
+        self.key_steps = heads.key_width // heads.depth
 
-def _product(
-    dot: Callable[[Value, Value, Value], Value],
-    out: Pointer,
-    rows: int,
-    left: Callable[[Value, Value], Pointer],
-    steps: int,
-    right: Pointer,
-    keep: list[Value | None],
-) -> None:
-    """out[row] = out[row] · keep + Σ left(row, step) · right[step]. Rows are `len(keep)` vectors; None means 0."""
-    stride, offsets = len(keep) * _VECTOR, range(0, len(keep) * _VECTOR, _VECTOR)
-
-    def kept(place: Pointer, factor: Value | None) -> Variable:
-        return Variable(F32(0, LANES) if factor is None else place.load(F32, LANES) * factor)
-
-    for row in loop(0, rows, _ROWS):
-        places = [[out + (row + i) * stride + offset for offset in offsets] for i in range(_ROWS)]
-        totals = [list(map(kept, line, keep)) for line in places]
-        for step in loop(0, steps, never_empty=True):
-            vectors = [(right + step * stride + offset).load(U32, LANES) for offset in offsets]
-            for i, line in enumerate(totals):
-                word = left(row + i, step).load(U32).splat(LANES)
-                for total, vector in zip(line, vectors):
-                    total.value = dot(total.value, vector, word)
-        for targets, line in zip(places, totals):
-            for place, total in zip(targets, line):
-                place.store(total.value)
-
-
-def attend_prompt(isa: Isa, heads: Heads, item: Value, job: Attention[Value]) -> None:
-    """An item is a block of one head's queries, with no past. Each query has a lane, so softmax needs no shuffles."""
-    core = isa.bf16_core() if heads.element == BF16 and isa.lanes == LANES else FLOAT_FMA
-    dot, depth, block, width = partial(isa.dot, core), core.depth, query_block(isa), heads.width
-    head_bytes, words, query_heads = heads.element.size(width), width // depth, heads.kv_heads * heads.group
-    blocks, last, vectors = (job.tokens + block - 1) // block, job.tokens - 1, range(0, block, LANES)
-    head, first = item // blocks, (blocks - 1 - item % blocks) * block  # the longest go first
-    queries, outputs, scores = stack(4 * words * block), stack(4 * width * block), stack(4 * _KEYS * block)
-    keys, values = stack(4 * _KEYS * words), stack(4 * _KEYS * words)
-
-    def query(lane: Value) -> Pointer:
-        token = head // query_heads * job.tokens + minimum(first + lane, last)
-        return at(job.queries) + (token * query_heads + head % query_heads) * head_bytes
-
-    def cached(cache: Value, key: Value) -> Pointer:
-        return at(cache) + (head // heads.group * job.room + minimum(key, last)) * head_bytes
-
-    def stage(source: Pointer, row: Value) -> None:
-        """A head as words, in a row of `keys`."""
-        for i in range(0, words, LANES):
-            part = source + heads.element.size(i * depth)
-            (keys + (row * words + i) * 4).store(
-                part.load(U32, LANES) if depth > 1 else load_floats(isa, heads.element, part, None)
+    def stage_queries(self, staged: Pointer) -> None:
+        """Put each row's query in the type that the dot instruction takes."""
+        heads = self.heads
+        queries = self.queries
+        for row in loop(0, queries.tokens * heads.group):
+            source = (
+                at(queries.start) + row // heads.group * queries.token_stride + row % heads.group * queries.head_stride
             )
+            target = staged + row * _query_bytes(heads)
 
-    for lane in loop(0, block):
-        stage(query(lane), lane)
-    for word in loop(0, words):
-        for offset in vectors:
-            transposed = (keys + (word + offset * words) * 4).gather(U32, iota(LANES, I64) * words)
-            (queries + (word * block + offset) * 4).store(transposed)
-    for position in loop(0, 4 * width * block, _VECTOR):
-        (outputs + position).store(F32(0, LANES))
+            def piece(i: Value, count: Value | None, source: Pointer = source, target: Pointer = target) -> None:
+                if self.core == FLOAT_FMA:
+                    values = load_floats(self.isa, heads.element, source + i * heads.element.size(1), count)
+                else:
+                    values = load(self.isa, source + i * 4, U32, LANES, count)
+                (target + i * 4).store(values)
 
-    def score(key: Value, offset: int) -> Pointer:
-        return scores + (key * block + offset) * 4
+            sweep(0, heads.key_width // self.core.depth, LANES, piece)
 
-    tops, sums = ([Variable(F32(start, LANES)) for _ in vectors] for start in (-3.4e38, 0))
-    for start in loop(0, minimum(first + block, job.tokens), _KEYS):
-        for key in loop(0, _KEYS):
-            stage(cached(job.keys, start + key), key)
-        for step in loop(0, _KEYS // depth):
-            rows = [_head(isa, heads, cached(job.values, start + step * depth + i)) for i in range(depth)]
-            for i, parts in enumerate(zip(*rows)):
-                (values + (step * width + i * LANES) * 4).store(_words(list(parts)))
-        _product(dot, scores, _KEYS, lambda key, i: keys + (key * words + i) * 4, words, queries, [None] * len(vectors))
+    def _visible(self, row: Value, start: Value) -> tuple[Value, Value]:
+        """Return the keys that a row sees of the range at `start`, counted from there. There may be none."""
+        after = self.queries.position + row // self.heads.group + 1 - start
+        return minimum(maximum(after - self.queries.window, 0), RANGE), minimum(maximum(after, 0), RANGE)
 
-        before = [top.value for top in tops]
-        for key in loop(0, _KEYS):
-            for offset, top in zip(vectors, tops):
-                is_later = iota(LANES) + offset < (start + key - first).to(I32)
-                scaled = where(is_later, -math.inf, score(key, offset).load(F32, LANES) * heads.scale)
-                score(key, offset).store(scaled)
-                top.value = maximum(top.value, scaled)
-        keep = [_weight(old, top.value) for old, top in zip(before, tops)]
-        for total, factor in zip(sums, keep):
-            total.value *= factor
-        for step in loop(0, _KEYS // depth):
-            for offset, top, total in zip(vectors, tops, sums):
-                weights = [_weight(score(step * depth + i, offset).load(F32, LANES), top.value) for i in range(depth)]
-                score(step, offset).store(_words(weights))
-                total.value += sum(weights[1:], weights[0])
-        _product(dot, outputs, width, lambda i, j: values + (j * width + i) * 4, _KEYS // depth, scores, [*keep])
+    def _page(self, key: Value) -> Pointer:
+        return (at(self.pages.table) + key // PAGE * self.pages.table_stride).follow() + self.pages.offset
 
-    for offset, total in zip(vectors, sums):
-        (scores + offset * 4).store(total.value)
-    for lane in loop(0, minimum(job.tokens - first, block)):
-        for offset in range(0, width, LANES):
-            part = (outputs + (lane + offset * block) * 4).gather(F32, iota(LANES, I64) * block)
-            target = query(lane) + heads.element.size(offset)
-            store_floats(isa, heads.element, target, part / (scores + lane * 4).load(F32))
+    def _by_height(self, rows: Value) -> Iterator[tuple[int, int]]:
+        """Like `loop`, but the body is emitted for each number of rows. It also gets the registers for each row."""
+        for height in range(1, self.most_rows + 1):
+            with when(rows.equals(height)):
+                yield height, min(4 if height <= 2 else 2, BAND // self.isa.lanes)
+
+    def _multiply(
+        self, sums: list[list[Variable]], left: Pointer, stride: int, band: Pointer, steps: Index, ahead: Value
+    ) -> None:
+        """Add rows of `left` times steps of a band, and prefetch `ahead` bytes on."""
+        isa = self.isa
+        words_per_step = self.heads.depth // self.core.depth
+        for step in loop(0, steps):
+            line = band + step * STEP_BYTES
+            prefetch(line + ahead, 4 * isa.lanes * len(sums[0]))
+            words = [(line + 4 * isa.lanes * i).load(U32, isa.lanes) for i in range(len(sums[0]))]
+            for part in range(words_per_step):
+                if words_per_step == 2:
+                    columns = [numerics.decode_pair(isa, self.heads.element, word)[part] for word in words]
+                else:
+                    columns = words
+                for r, row in enumerate(sums):
+                    word = (left + r * stride + (step * words_per_step + part) * 4).load(U32).splat(isa.lanes)
+                    for total, value in zip(row, isa.dots(self.core, [each.value for each in row], columns, word)):
+                        total.value = value
+
+    def _zeros(self, height: int, vectors: int) -> list[list[Variable]]:
+        return [[Variable(F32(0, self.isa.lanes)) for _ in range(vectors)] for _ in range(height)]
+
+    def _score(self, rows: Value, staged: Pointer, start: Value, low: Value, high: Value, is_first: Value) -> None:
+        """The first tile to read these keys prefetches their values."""
+        isa = self.isa
+        scale, cap, _ = self.scoring
+        ahead = where(is_first, I64(self.heads.key_bytes), _NEARBY)
+        for height, vectors in self._by_height(rows):
+            for key in loop(low, high, vectors * isa.lanes):
+                band = self._page(start + key) + key % PAGE // BAND * (self.key_steps * STEP_BYTES) + key % BAND * 4
+                sums = self._zeros(height, vectors)
+                self._multiply(sums, staged, _query_bytes(self.heads), band, self.key_steps, ahead)
+                for r, row in enumerate(sums):
+                    for i, total in enumerate(row):
+                        score = total.value * (scale / cap if cap else scale * _LOG2_E)
+                        (self.scores + r * _SCORE_STRIDE + (key + i * isa.lanes) * 4).store(score)
+        for r in loop(0, rows) if cap else ():
+            for key in loop(low, high, BAND):
+                scores = self.scores + r * _SCORE_STRIDE + key * 4
+                scores.store(functions.tanh(scores.load(F32, BAND)) * (cap * _LOG2_E))
+
+    def _weigh(self, first: Value, rows: Value, start: Value, low: Value, high: Value, partials: Pointer) -> None:
+        """Turn scores into weights in place, and leave each row's top score and total weight in its partial result."""
+        top_at = 4 * self.heads.padded_value_width
+        for r in loop(0, rows, never_empty=True):
+            scores = self.scores + r * _SCORE_STRIDE
+            row_low, row_high = self._visible(first + r, start)
+            with when((row_low > low) | (row_high < high), likely=False):
+                for key in loop(low, high, LANES):
+                    keys = iota(LANES) + key.to(I32)
+                    is_seen = (keys >= row_low.to(I32)) & (keys < row_high.to(I32))
+                    (scores + key * 4).store(where(is_seen, (scores + key * 4).load(F32, LANES), -math.inf))
+            tops = Variable(F32(_NO_SCORE, BAND))
+            for key in loop(low, high, BAND):
+                tops.value = maximum(tops.value, (scores + key * 4).load(F32, BAND))
+            (partials + r * self.heads.partial_bytes + top_at).store(across(tops.value, maximum))
+        degree = 6 if self.heads.element == FP32 else 4
+        for r in loop(0, rows, never_empty=True):
+            scores = self.scores + r * _SCORE_STRIDE
+            top = partials + r * self.heads.partial_bytes + top_at
+            largest = top.load(F32)
+            totals = Variable(F32(0, BAND))
+            for key in loop(low, high, BAND):
+                weights = functions.exp2_of_negative((scores + key * 4).load(F32, BAND) - largest, degree)
+                totals.value += weights
+                (scores + key * (4 // self.core.depth)).store(
+                    weights if self.core == FLOAT_FMA else self.isa.to_bfloat16(weights)
+                )
+            (top + 4).store(across(totals.value))
+
+    def _sum(self, rows: Value, start: Value, low: Value, high: Value, is_first: Value, partials: Pointer) -> None:
+        """Values are read only as far as some row sees. The first tile to do so prefetches the next range's keys."""
+        isa = self.isa
+        heads = self.heads
+        page_steps = PAGE // heads.depth
+        last_key = self.queries.position + self.queries.tokens - 1
+        for height, vectors in self._by_height(rows):
+            for channel in loop(0, heads.padded_value_width, vectors * isa.lanes, never_empty=True):
+                sums = self._zeros(height, vectors)
+                for key in loop(low // PAGE * PAGE, high, PAGE):
+                    page = self._page(start + key)
+                    values = page + heads.key_bytes
+                    later_keys = self._page(minimum(start + key + RANGE, last_key))
+                    ahead = where(is_first, later_keys.address() - values.address(), _NEARBY)
+                    skipped = maximum(low - key, 0) // heads.depth
+                    steps = (minimum(high - key, PAGE) + heads.depth - 1) // heads.depth - skipped
+                    band = values + (channel // BAND * page_steps + skipped) * STEP_BYTES + channel % BAND * 4
+                    weights = self.scores + (key + skipped * heads.depth) * (4 // self.core.depth)
+                    self._multiply(sums, weights, _SCORE_STRIDE, band, steps, ahead)
+                for r, row in enumerate(sums):
+                    for i, total in enumerate(row):
+                        (partials + r * heads.partial_bytes + (channel + i * isa.lanes) * 4).store(total.value)
+
+    def run(self, first: Value, rows: Value, staged: Pointer, start: Value, partials: Pointer) -> None:
+        """Write the partial results of these rows, for the range of keys at `start`."""
+        low = self._visible(first, start)[0]
+        high = self._visible(first + rows - 1, start)[1]
+        low = where(low < high, low, RANGE)  # with nothing to see, every loop is empty
+        band_low = low // BAND * BAND
+        band_high = (high + BAND - 1) // BAND * BAND
+        self._score(rows, staged + first * _query_bytes(self.heads), start, band_low, band_high, first.equals(0))
+        self._weigh(first, rows, start, band_low, band_high, partials)
+        self._sum(rows, start, low, high, first.equals(0), partials)
+
+
+def attend(
+    isa: Isa,
+    heads: Heads,
+    scoring: Scoring,
+    queries: Queries[Value],
+    pages: Pages[Value],
+    first_range: Value,
+    stop_range: Value,
+    partials: Value,
+    own: Pointer,
+) -> None:
+    """Write the output of these queries; or if `partials` is not 0, leave there a result for each range and row."""
+    tile = _Tile(isa, heads, scoring, queries, pages)
+    results = _Results(isa, heads, scoring, queries, own)
+    held = stack(tile.most_rows * heads.partial_bytes)
+    is_whole = partials.equals(0)
+    tile.stage_queries(own)
+    with when(is_whole):
+        results.begin()
+    for number in loop(first_range, stop_range):
+        for row in loop(0, results.rows, tile.most_rows):
+            rows = minimum(results.rows - row, tile.most_rows)
+            left = partials + ((number - first_range) * results.rows + row) * heads.partial_bytes
+            target = at(where(is_whole, held.address(), left))
+            tile.run(row, rows, own, number * RANGE, target)
+            with when(is_whole):
+                results.merge(row, rows, target)
+    with when(is_whole):
+        results.write()
+
+
+def merge(
+    isa: Isa, heads: Heads, scoring: Scoring, queries: Queries[Value], ranges: Value, partials: Pointer, own: Pointer
+) -> None:
+    """Write the output of queries whose ranges were shared among threads."""
+    results = _Results(isa, heads, scoring, queries, own)
+    results.begin()
+    for number in loop(0, ranges):
+        results.merge(0, results.rows, partials + number * results.rows * heads.partial_bytes)
+    results.write()

@@ -3,15 +3,17 @@
 import math
 from collections.abc import Sequence
 
-from mxtile.cpu.jit.vector import F32, I32, Value, fma, maximum, minimum, where
+from mxtile.cpu.jit.vector import F32, F64, I32, Value, fma, maximum, minimum, where
 
 clamp_max, clamp_min = minimum, maximum
 _LN2_HIGH = 0.693359375  # few bits, so that its multiples are exact
+_ANCHOR = 1.5 * 2**23 + 127  # adding it rounds, and leaves a biased exponent in the low bits
+_ANCHOR_64 = 1.5 * 2**52  # adding it rounds a float64
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """Highest power first."""
-    total = F32(coefficients[0], x.lanes)
+    total = x.type(coefficients[0], x.lanes)
     for coefficient in coefficients[1:]:
         total = fma(total, x, coefficient)
     return total
@@ -20,9 +22,8 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 def _reduce(x: Value) -> tuple[Value, Value]:
     """(p, q) with exp(x) = p·(1 + q) and p a power of two, which is infinite from x = 88.4."""
     x = minimum(maximum(x, -87.0), 89.0)
-    anchor = 1.5 * 2**23 + 127  # rounds, and leaves a biased exponent in the low bits
-    shifted = fma(x, 1 / math.log(2), anchor)
-    n = shifted - anchor
+    shifted = fma(x, 1 / math.log(2), _ANCHOR)
+    n = shifted - _ANCHOR
     r = fma(n, _LN2_HIGH - math.log(2), fma(n, -_LN2_HIGH, x))
     return (shifted.view(I32) << 23).view(F32), _polynomial(r, [1 / math.factorial(i) for i in range(6, 0, -1)]) * r
 
@@ -30,6 +31,31 @@ def _reduce(x: Value) -> tuple[Value, Value]:
 def exp(x: Value) -> Value:
     power, rest = _reduce(x)
     return power * (rest + 1.0)
+
+
+def exp2_of_negative(x: Value, degree: int) -> Value:
+    """Return 2^x for x up to 0: exactly 1 there, and exactly 0 from -127 down. Degree 4 is good to 6e-5, 6 to 2e-7."""
+    x = maximum(x, -127.0)
+    shifted = x + _ANCHOR
+    fraction = x - (shifted - _ANCHOR)
+    coefficients = [math.log(2) ** i / math.factorial(i) for i in range(degree, -1, -1)]
+    return (shifted.view(I32) << 23).view(F32) * _polynomial(fraction, coefficients)
+
+
+def softplus(x: Value) -> Value:
+    """Return log(1 + e^x), from the series of log(1 + t) = 2·atanh(t / (2 + t))."""
+    small = exp(-abs(x))
+    z = small / (small + 2.0)
+    return fma(_polynomial(z * z, [2 / n for n in range(15, 0, -2)]), z, maximum(x, 0.0))
+
+
+def cos_and_sin(angle: Value) -> tuple[Value, Value]:
+    """Whole turns are taken off in float64, so that large angles lose nothing."""
+    turns = angle.to(F64) * (1 / math.tau)
+    x = (turns - (turns + _ANCHOR_64 - _ANCHOR_64)) * math.tau
+    cos = _polynomial(x * x, [(-1) ** i / math.factorial(2 * i) for i in range(11, -1, -1)])
+    sin = _polynomial(x * x, [(-1) ** i / math.factorial(2 * i + 1) for i in range(10, -1, -1)]) * x
+    return cos.to(F32), sin.to(F32)
 
 
 def sigmoid(x: Value) -> Value:

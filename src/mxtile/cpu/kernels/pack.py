@@ -99,16 +99,16 @@ def _from_rows(
         for line in loop(first, whole, lanes):
             if prefetcher:
                 prefetcher.advance(each)
-            for j, words in enumerate(_transposed([(row + line * 4).load(U32, lanes) for row in rows])):
+            for j, words in enumerate(transposed([(row + line * 4).load(U32, lanes) for row in rows])):
                 (out + line * LINE + j * LINE).store(words)
         for line in loop(whole, last, lanes):
             square = [load(isa, row + line * 4, U8, 4 * lanes, size - line * 4).view(U32) for row in rows]
-            for j, words in enumerate(_transposed(square)):
+            for j, words in enumerate(transposed(square)):
                 with when(line + j < last):
                     (out + line * LINE + j * LINE).store(words)
 
 
-def _transposed(rows: list[Value]) -> list[Value]:
+def transposed(rows: list[Value]) -> list[Value]:
     """Swap each bit of the row index with the same bit of the lane index."""
     lanes, rows, bit = len(rows), list(rows), 1
     while bit < lanes:

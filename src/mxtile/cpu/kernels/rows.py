@@ -46,6 +46,17 @@ def load_floats(isa: Isa, element: Element, source: Pointer, count: Value | None
     return numerics.decode(isa, element, load(isa, source, Type("u", element.bits), lanes, count).to(U32))
 
 
+def store_floats(isa: Isa, element: Element, target: Pointer, values: Value, count: Value | None = None) -> None:
+    store(isa, target, numerics.narrow(isa, element, values), count)
+
+
+def across(vector: Value, combine: Callable[[Value, Value], Value] = Value.__add__) -> Value:
+    """Combine all the lanes into a scalar, always in the same order."""
+    while (half := vector.lanes // 2) > 1:
+        vector = combine(vector[:half], vector[half:])
+    return combine(vector[0], vector[1])
+
+
 class Row:
     """Row `offset` from a position. Columns count from that position too."""
 
