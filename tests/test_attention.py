@@ -132,7 +132,7 @@ print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
         ({"q": torch.ones(4, 3, 32)}, "q must"),
         ({"k": torch.ones(1, 3, 5, 32)}, "k must"),
         ({"k": torch.ones(1, 2, 2, 32)}, "k must"),
-        ({"k": torch.ones(1, 2, 5, 32).half()}, "k must"),
+        ({"k": torch.ones(1, 2, 5, 32).half()}, "k's dtype"),
         ({"v": torch.ones(1, 2, 6, 32)}, "v must"),
         ({"window": 0}, "window"),
         ({"scale": math.nan}, "scale"),

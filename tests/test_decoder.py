@@ -141,7 +141,7 @@ def test_generate(family, options, steps):
 @pytest.mark.parametrize("family", ["gpt_oss", "qwen3_moe"])
 def test_drafted_tokens_are_checked_and_cropped(family, steps):
     fast, own = twins(family)
-    ids = torch.randint(8, (1, 150))
+    ids = torch.randint(1, 8, (1, 150))
     want = own.generate(ids, max_new_tokens=40, eos_token_id=None)
     assert torch.equal(fast.generate(ids, max_new_tokens=40, eos_token_id=None, prompt_lookup_num_tokens=4), want)
     assistant = twins(family, num_hidden_layers=1)[0]

@@ -56,7 +56,7 @@ def attention(
     if not q.numel():
         return q.new_empty(*q.shape[:-1], v.shape[-1])
     trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, sinks))
-    if trains or torch.compiler.is_compiling() or q.device.type != "cpu":
+    if trains or torch.compiler.is_compiling():
         return reference.attention(problem)
     return backend(q.device).attention(problem)
 
