@@ -11,7 +11,11 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 
 _FILES = Path(transformers.__file__).parent.glob("models/*/modeling_*.py")
 _FOLDERS = {file.parent.name for file in _FILES if "@use_experts_implementation" in file.read_text("utf-8")}
-NAMES = [name for name in sorted({*TEXT_MODELS, *VISION_MODELS}) if model_type_to_module_name(name) in _FOLDERS]
+# The text of these multimodal models is a family of its own.
+_WRAPPERS = {"dots3_note", "inkling2", "inkling2_loop", "inkling_mm_model", "qwen4_exp"}
+_REFUSED = {"ergo", "muse_spark"}  # their experts normalise their outputs
+NAMES = sorted({*TEXT_MODELS, *VISION_MODELS} - _WRAPPERS - _REFUSED)
+NAMES = [name for name in NAMES if model_type_to_module_name(name) in _FOLDERS]
 
 _LAYERS = 4
 _BY_VALUE = {
@@ -33,7 +37,8 @@ _BY_VALUE = {
 _TEXT = {name: value for value, names in _BY_VALUE.items() for name in names.split()}
 _TEXT |= {"initializer_range": 0.1, "enable_moe_block": True}
 _VISION = {"depth": 1, "num_hidden_layers": 1, "deepstack_visual_indexes": [0], "head_dim": 32}
-_VISION |= dict.fromkeys(["hidden_size", "intermediate_size", "out_hidden_size"], 128)
+_VISION |= dict.fromkeys(["hidden_size", "intermediate_size", "out_hidden_size", "d_model", "output_dim"], 128)
+_VISION |= {"encoder_layers": 1, "encoder_ffn_dim": 128, "encoder_attention_heads": 4}
 _VISION |= dict.fromkeys(["num_heads", "num_attention_heads", "num_key_value_heads"], 4)
 
 
@@ -41,17 +46,26 @@ def _sections(sizes, **more):
     return {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": sizes, **more}}
 
 
+_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 32, "indexer_budget": 8}
+_INDEXER |= {"indexer_compress_ratio": 2}
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
 _PARTICULAR = {
-    "bailing_hybrid": {"n_group": 1, "num_expert_group": 1, "num_group": 1},
+    "bailing_hybrid": {"n_group": 1, "num_expert_group": 1, "num_group": 1} | _HYBRID,
+    "deepseek_ocr2": {"mlp_layer_types": ["dense", "sparse"] * 2},
     "dots1": {"n_shared_experts": 1},
     "ernie4_5_vl_moe": _sections([6, 6, 4]) | {"moe_intermediate_size": [128, 128]},
     "glm4v_moe": _sections([2, 3, 3], partial_rotary_factor=0.5),
     "glm5_next": {"qk_rope_head_dim": 0, "qk_head_dim": 32, "head_dim": 0},
+    "granitemoehybrid": _HYBRID,
     "hy_v4_vl": _sections([6, 5, 5]),
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kimi_linear": _HYBRID,
+    "kolibri1_1": {"num_key_value_heads": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mimo_v2_flash": {"num_key_value_heads": 2, "partial_rotary_factor": 0.5},
     "mistral4": {"head_dim": 64},
-    "qwen4_exp_text": {"layer_types": ["linear_attention"] * 3 + ["full_attention"]},
+    "qwen4_exp_text": _HYBRID | _INDEXER,
+    "qwen3_omni_moe_thinker": _sections([6, 5, 5]),
     "step3p7": {"sliding_window": 8},
     "zaya": {"num_experts_per_tok": 1},
 }

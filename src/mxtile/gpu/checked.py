@@ -17,7 +17,7 @@ from mxtile.gpu.families import (
 )
 from mxtile.gpu.samples import Storage
 from mxtile.gpu.verdicts import LayerVerdicts, Verdicts
-from mxtile.problems import ExpertWeights, Finish, FusedLayer, Linear, Matmul, Quantization
+from mxtile.problems import Attention, ExpertWeights, Finish, FusedLayer, Linear, Matmul, Quantization
 from mxtile.reference.products import then_quantize
 from mxtile.tensor import QuantizedTensor
 
@@ -47,6 +47,10 @@ class CheckedBackend:
     def pack(self, q: QuantizedTensor, sections: int) -> QuantizedTensor:
         """This runs no kernel, and gives the checkpoint layout, which the reference reads too."""
         return conversion.pack(q, sections)
+
+    def attention(self, problem: Attention) -> torch.Tensor:
+        """This has no Triton kernel."""
+        return reference.attention(problem)
 
     def finish(
         self, sums: torch.Tensor, row_scales: torch.Tensor | None, column_scales: torch.Tensor | None, how: Finish

@@ -58,7 +58,7 @@ def _positions(call: Call, shape: tuple[int, ...], past: int, has_sections: bool
     if call.position_ids is None:
         return np.arange(past, past + shape[1])[None]
     positions = _array(call.position_ids, _INTEGERS)
-    if positions is not None and has_sections and positions.ndim == 3 and len(positions) in (3, 4):
+    if positions is not None and has_sections and positions.ndim == 3 and len(positions) in (1, 3, 4):
         positions = positions[-1] if (positions[-3:] == positions[-1]).all() else None  # only images' sections differ
     return positions if positions is not None and positions.shape in (shape, (1, shape[1])) else None
 

@@ -161,11 +161,14 @@ def _compares_names(code: CodeType) -> bool:
     return hf_internals.ATTENTION_SETTING in code.co_names and any(each in ("sdpa", "eager") for each in constants)
 
 
-def install(model: Any) -> None:
-    """Stand in for the attention that a model's text has by default. Any other was the user's choice, and stays."""
+def register() -> None:
     for own, name in _NAMES.items():
         AttentionInterface.register(name, partial(_attend, own))
         AttentionMaskInterface.register(name, partial(_mask, own))
+
+
+def install(model: Any) -> None:
+    """Stand in for the attention that a model's text has by default. Any other was the user's choice, and stays."""
     config = model.config.get_text_config()
     own = hf_internals.attention_name(config)
     if own != hf_internals.default_attention_name(model) or config.output_attentions:

@@ -140,7 +140,10 @@ class Forward:
             if given.get("position_ids") is None and attrgetter(self._family.sectioned_positions)(model) is not None:
                 return None
         for name in given.keys() - _ARGUMENTS:
-            if given[name] is not None and (given[name] is not False or name not in _EXTRA_OUTPUTS):
+            value = given[name]
+            if not (
+                value is None or (value is False and name in _EXTRA_OUTPUTS) or (type(value) is dict and not value)
+            ):
                 return None
         call = Call(*map(given.get, Call._fields))
         decoder = self.verdict(thorough=not call.continues_by_one_token()).decoder
@@ -173,6 +176,7 @@ def _has_kernels() -> bool:
 
 def take_over(model: Any) -> None:
     """Put a model on the two paths. One that someone else has given a `forward` keeps it."""
+    general_attention.register()  # the config of an unpickled model may name it already
     if _has_kernels():
         general_attention.install(model)
         if "forward" not in vars(model) or isinstance(model.forward, Forward):

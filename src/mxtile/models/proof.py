@@ -40,7 +40,7 @@ def _twin_config(base: Any) -> Any:
     for name, value in _SMALLER.items():
         if getattr(config, name, None):
             setattr(config, name, value)
-    if getattr(config, "decoder_sparse_step", None) and base.config.decoder_sparse_step > 1:
+    if getattr(base.config, "decoder_sparse_step", 1) > 1:
         config.mlp_only_layers = [0]
     if layer_types := getattr(config, "layer_types", None):
         config.layer_types = list(islice(cycle(sorted(set(layer_types))), _LAYERS))
