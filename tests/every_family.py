@@ -100,6 +100,8 @@ def model(name):
     is_multimodal = "text_config" in config_class.sub_configs
     settings = _shrunk(config_class, {}, 0) if is_multimodal else _shrunk(config_class, _TEXT, _LAYERS)
     settings.get("text_config", settings).update(_PARTICULAR.get(name, {}))
+    if name == "qwen3_omni_moe_thinker":
+        settings |= {"vision_start_token_id": 127, "position_id_per_seconds": 25}
     classes = TEXT_MODELS | VISION_MODELS if is_multimodal else VISION_MODELS | TEXT_MODELS
     model_class, config = getattr(transformers, classes[name]), config_class(**settings)
     with torch.device("meta"):
