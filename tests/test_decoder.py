@@ -39,7 +39,7 @@ def twins(family, dtype=torch.float32, dense=None, input_format=None, **settings
     """The same weights, on mxtile's paths and on the family's own code."""
     model = tiny.model(family, dtype, **SETTINGS.get(family, {}) | settings)
     has_experts = any("experts" in name for name in model.state_dict())
-    formats = {"quantize": "mxfp4" if has_experts else None, "dense": dense or (None if has_experts else "fp32")}
+    formats = {"quantize": "mxfp4" if has_experts else None, "dense": dense}
     return [
         mxtile.quantize_model(copy.deepcopy(model), input_format=input_format, shortcuts=shortcuts, **formats)
         for shortcuts in (True, False)

@@ -84,9 +84,10 @@ def test_experts_that_do_more_are_refused_by_name():
 
 def test_a_model_without_experts(tmp_path):
     folder = tiny.saved("llama", tmp_path, intermediate_size=128)
-    for arguments in ({}, {"quantize": "mxfp4"}, {"quantize": "mxfp4", "dense": "int8"}):
+    for arguments in ({"quantize": "mxfp4"}, {"quantize": "mxfp4", "dense": "int8"}):
         with pytest.raises(ValueError, match="LlamaForCausalLM has no experts"):
             mxtile.from_pretrained(folder, **arguments)
+    assert tiny.distance(tiny.logits(mxtile.from_pretrained(folder)), tiny.logits(tiny.plain(folder))) < 1e-5
     dense = mxtile.from_pretrained(folder, dense="int8", input_format=None)
     assert 0 < tiny.distance(tiny.logits(dense), tiny.logits(tiny.plain(folder))) < 0.05
 

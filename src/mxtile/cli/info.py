@@ -71,9 +71,11 @@ def info(
     quantize, dense, inputs = map(options.unless_none, (quantize, dense, input_format))
     recipe = Recipe.checked(quantize, dense, input_format=inputs)
     with options.quietly():
+        from mxtile.models.inference import path_of
         from mxtile.models.summary import summarize
 
         summary = summarize(model, recipe, {"dtype": dtype, "trust_remote_code": trust_remote_code})
+        path = path_of(summary.skeleton)
     preflight.refuse_idle_options(model, summary, recipe)
     table = _layers(summary.rows, every)
     if not out.is_terminal:  # a file or a pipe takes each line whole
@@ -82,6 +84,7 @@ def info(
     memory = sum(row.nbytes for row in summary.rows)
     totals = {
         "model": summary.family,
+        "path": path,
         "instruction set": isa.current().name,
         "scheme": summary.scheme or "float",
         "parameters": f"{sum(prod(row.shape) for row in summary.rows):,}",

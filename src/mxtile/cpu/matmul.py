@@ -21,6 +21,7 @@ from mxtile.cpu.launch import Driver
 from mxtile.cpu.memory import Record
 from mxtile.cpu.operands import Owners
 from mxtile.cpu.records import TILE, TOTALS_STRIDE
+from mxtile.epilogue import Activation
 from mxtile.formats import Format
 from mxtile.formats.elements import BF16, FP32, INT32
 from mxtile.formats.presets import AUTO_INT8
@@ -60,20 +61,23 @@ class _Launch(NamedTuple):
 class PreparedProduct:
     """For all weights of one kind and shape. It holds none of them."""
 
-    def __init__(self, isa: Isa, a: Encoding, w: QuantizedTensor, how: Finish, input_format: Format | None) -> None:
-        self.k, self.n, b = w.shape[-1], how.columns(w.shape[-2]), w.encoding
-        if how.out == torch.int32:
-            a, b = operands.unscaled(a), operands.unscaled(b)
-        staged = operands.row_encoding(input_format) if input_format else a
+    def __init__(self, how: "_ProductFor", w: QuantizedTensor) -> None:
+        self.isa = isa = how.isa
+        self.k = w.shape[-1]
+        self.n = Finish(how.out, activation=how.activation).columns(w.shape[-2])
+        a = operands.unscaled(how.a) if how.out == torch.int32 else how.a
+        b = operands.unscaled(w.encoding) if how.out == torch.int32 else w.encoding
+        staged = operands.row_encoding(how.input_format) if how.input_format else a
         self.pairing: Pairing = pair(isa, staged, b, self.k)
         self.input = product.conversion(isa, a, staged, self.pairing, self.k)
         if isinstance(how.out, Format):
             out = FP32
             self.output = product.conversion(isa, Encoding(FP32), operands.row_encoding(how.out), None, self.n)
         else:
-            out, self.output = PLAIN[how.out], product.NO_CONVERSION
-        bias, onto = None if how.bias is None else PLAIN[how.bias.dtype], how.onto is not None
-        self.product, self.isa = product.build(isa, self.pairing, w, out, bias, how.activation, self.output, onto), isa
+            out = PLAIN[how.out]
+            self.output = product.NO_CONVERSION
+        bias = None if how.bias is None else PLAIN[how.bias]
+        self.product = product.build(isa, self.pairing, w, out, bias, how.activation, self.output, how.accumulates)
         self.k_block = max(self.product.blocking.k_block, self.product.blocking.long_block)
         self.device = product.device(isa, self.pairing, self.k, how.activation, self.output, not self.product.pack)
         self._last: tuple[object, _Launch] | None = None
@@ -149,21 +153,41 @@ def device_for(format: Format, k: int) -> Device:
 _by_kind: dict[object, PreparedProduct] = {}
 
 
-def prepare(
-    a: Encoding, w: QuantizedTensor, how: Finish, input_format: Format | None
-) -> tuple[PreparedProduct, Record]:
-    """Return the product and the record of these weights. Packed weights never change, so they keep both."""
-    isa, kept = isas.current(), w.plans if isinstance(w, PackedTensor) and not w.transposed else {}
-    key = isa, a, how.out, how.bias is not None and how.bias.dtype, how.activation, how.onto is None, input_format
-    if (found := kept.get(key)) is None:
-        w = usable(w, how.activation)
-        kind = key, type(w), w.shape[-2:], w.encoding, w.transposed and w.stored.encoding
+class _ProductFor(NamedTuple):
+    """All that a product's kernels depend on, apart from its weights."""
+
+    isa: Isa
+    a: Encoding
+    out: torch.dtype | Format
+    bias: torch.dtype | None
+    activation: Activation | None
+    accumulates: bool
+    input_format: Format | None
+
+    def prepare(self, w: QuantizedTensor) -> tuple[PreparedProduct, Record]:
+        w = usable(w, self.activation)
+        kind = self, type(w), w.shape[-2:], w.encoding, w.transposed and w.stored.encoding
         if (prepared := _by_kind.get(kind)) is None:
             if len(_by_kind) > 1000:
                 _by_kind.clear()
-            prepared = _by_kind[kind] = PreparedProduct(isa, a, w, how, input_format)
-        found = kept[key] = prepared, product.bound(prepared.product, w, prepared.pairing)
-    return found
+            prepared = _by_kind[kind] = PreparedProduct(self, w)
+        return prepared, product.bound(prepared.product, w, prepared.pairing)
+
+
+def prepare(
+    a: Encoding, w: QuantizedTensor, how: Finish, input_format: Format | None
+) -> tuple[PreparedProduct, Record]:
+    """Return the product and the record of these weights. Packed weights keep both."""
+    wanted = _ProductFor(
+        isa=isas.current(),
+        a=a,
+        out=how.out,
+        bias=None if how.bias is None else how.bias.dtype,
+        activation=how.activation,
+        accumulates=how.onto is not None,
+        input_format=input_format,
+    )
+    return w.prepared(wanted) if isinstance(w, PackedTensor) and not w.transposed else wanted.prepare(w)
 
 
 def _batches(p: Matmul, m: int, t: Tiling) -> torch.Tensor:

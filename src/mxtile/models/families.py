@@ -85,12 +85,9 @@ FAMILIES = {
 _ACTIVATIONS = {"silu": SwiGLU(), "swish": SwiGLU(), "gelu": GeGLU(), "gelu_pytorch_tanh": GeGLU(approximate=True)}
 
 
-def family_of(model: Any) -> Family:
-    """Raise ValueError for a model that has no description."""
-    kind = type(model)
-    if kind.__name__ not in FAMILIES or not kind.__module__.startswith("transformers."):
-        raise ValueError(f"{kind.__name__} has no description")
-    return FAMILIES[kind.__name__]
+def family_of(model: Any) -> Family | None:
+    """Code that comes with a model is not transformers' family, whatever its name."""
+    return FAMILIES.get(type(model).__name__) if type(model).__module__.startswith("transformers.") else None
 
 
 def _setting(holder: Any, setting: Any) -> Any:
@@ -127,8 +124,12 @@ def _attention(family: Family, config: Any, module: Any, number: int) -> Grouped
 def _mlp(config: Any, module: Any) -> Mlp:
     if config.hidden_act not in _ACTIVATIONS:
         raise ValueError(f"its activation is {config.hidden_act}")
-    projections = map(_dense, (module.gate_proj, module.up_proj, module.down_proj))
-    return Mlp(*projections, _ACTIVATIONS[config.hidden_act])  # type: ignore[call-arg]
+    return Mlp(
+        gate=_dense(module.gate_proj),
+        up=_dense(module.up_proj),
+        down=_dense(module.down_proj),
+        activation=_ACTIVATIONS[config.hidden_act],
+    )
 
 
 def _moe(family: Family, config: Any, module: Any) -> Moe:

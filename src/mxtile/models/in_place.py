@@ -7,6 +7,7 @@ import torch
 from transformers import PreTrainedModel
 
 from mxtile.models import hf_internals, hf_quantizer
+from mxtile.models.families import family_of
 from mxtile.models.inference import take_over
 from mxtile.models.layers import Layer, dense_layers, expert_layers, quantizable
 from mxtile.models.packed_modules import ModelExperts, build
@@ -74,7 +75,7 @@ def quantize_in_place(model: Any, recipe: Recipe) -> Any:
     for module in packed if recipe.experts else ():
         if any(format.name != recipe.experts for format in module.formats.values()):
             raise ValueError(f"{module.layer.name} is already quantized to {module.down.format}; pass quantize=None")
-    if not (packed or expert_layers(model) or (recipe.dense and not recipe.experts)):
+    if not (packed or expert_layers(model) or ((recipe.dense or family_of(model)) and not recipe.experts)):
         raise no_experts(model)
     apply_recipe(model, recipe)
     if quantizer is None:

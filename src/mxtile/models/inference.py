@@ -52,11 +52,8 @@ class Forward:
         self._lock = threading.Lock()
         self._verdict: _Verdict | None = None
         self._proof: tuple[Any, set[type] | str] | None = None
-        try:
-            self._family: Family | None = family_of(model)
-        except ValueError:
-            self._family = None
-        else:
+        self._family = family_of(model)
+        if self._family:
             self._proved_classes()
 
     def _modules(self) -> list[tuple[str, torch.nn.Module]]:
@@ -66,11 +63,12 @@ class Forward:
 
     def _proved_classes(self) -> set[type] | str:
         """Return what the proof covers, or why it failed. It is done again if the config or the code has changed."""
+        assert self._family
         classes = {type(module) for _, module in self._modules() if type(module).__module__.startswith("transformers.")}
         key = repr(vars(self.model.config.get_text_config())), {kind.forward for kind in classes}
         if self._proof is None or self._proof[0] != key:
             try:
-                self._proof = key, prove(self.model)
+                self._proof = key, prove(self.model, self._family)
             except ValueError as error:
                 self._proof = key, str(error)
         return self._proof[1]
@@ -186,12 +184,13 @@ def take_over(model: Any) -> None:
 def path_of(model: Any) -> str:
     """Say which path plain inference takes, and why. On the meta device, say which it would take on the CPU."""
     forward = vars(model).get("forward")
+    if not _has_kernels() or not (isinstance(forward, Forward) or model.device.type == "meta"):
+        return "the family's own code"
+    if (family := family_of(model)) is None:
+        return f"general, because {type(model).__name__} has no description"
     try:
-        if not _has_kernels() or not (isinstance(forward, Forward) or model.device.type == "meta"):
-            return "the family's own code"
-        family_of(model)
         if not isinstance(forward, Forward):
-            prove(model)
+            prove(model, family)
         elif reason := forward.verdict().reason:
             raise ValueError(reason)
     except ValueError as error:

@@ -106,7 +106,7 @@ class PagedCache(DynamicCache):
     def __copy__(self) -> "PagedCache":
         twin = object.__new__(PagedCache)
         forks = [sequence.fork() for sequence in self.contents.sequences]
-        vars(twin).update(vars(self), contents=replace(self.contents, sequences=forks))
+        twin.__dict__ = self.__dict__ | {"contents": replace(self.contents, sequences=forks)}
         return twin
 
     def __deepcopy__(self, memo: Any) -> "PagedCache":

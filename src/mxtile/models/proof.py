@@ -13,7 +13,7 @@ import torch
 
 from mxtile.decoder import reference
 from mxtile.models import hf_internals
-from mxtile.models.families import Family, describe, family_of
+from mxtile.models.families import Family, describe
 
 _LAYERS = 2
 _TOKENS = 7
@@ -71,9 +71,8 @@ def _randomize(twin: Any) -> None:
             tensor.normal_(0, max(tensor.shape[1:]) ** -0.5 * (4 if tensor.ndim == 3 else 1))
 
 
-def prove(model: Any) -> set[type]:
+def prove(model: Any, family: Family) -> set[type]:
     """Return the classes of module that the proof covers, or raise ValueError with the reason that it failed."""
-    family = family_of(model)
     try:
         with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.device("cpu"):
             torch.default_generator.manual_seed(0)

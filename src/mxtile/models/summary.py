@@ -37,6 +37,7 @@ class Summary(NamedTuple):
     rows: list[Row]
     config: Any  # transformers'
     vocabulary: int  # the rows of the input embedding
+    skeleton: Any  # the model, on the meta device
 
 
 def _kernel(w: QuantizedTensor, input_format: InputFormat, dtype: torch.dtype) -> str:
@@ -92,4 +93,5 @@ def summarize(name: str, recipe: Recipe, options: Mapping[str, Any], download: b
         rows=rows,
         config=opened.config,
         vocabulary=len(model.get_input_embeddings().weight),
+        skeleton=model,
     )

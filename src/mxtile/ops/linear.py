@@ -1,7 +1,7 @@
 """Inputs times weights, with the inputs quantized on the way in."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -50,6 +50,13 @@ class PreparedLinear:
         return product(x, bias)
 
 
+class _LinearFor(NamedTuple):
+    input_format: InputFormat
+
+    def prepare(self, w: QuantizedTensor) -> PreparedLinear:
+        return PreparedLinear(w, self.input_format)
+
+
 class _Differentiable(torch.autograd.Function):
     """Gradients pass through the quantizing of inputs as if it were exact. The weights stay quantized."""
 
@@ -81,10 +88,7 @@ def linear(
         and isinstance(x, torch.Tensor)
         and (input_format is None or isinstance(input_format, str))
     ):
-        key = "linear", input_format, w.transposed
-        if key not in w.plans:
-            w.plans[key] = PreparedLinear(w.detached(), input_format)
-        return w.plans[key](x, bias)
+        return w.prepared(_LinearFor(input_format))(x, bias)
     weights = as_quantized("w", w)
     prepared = PreparedLinear(weights, input_format)
     trains = isinstance(w, torch.Tensor) and w.requires_grad and torch.is_grad_enabled()

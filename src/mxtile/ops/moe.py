@@ -13,7 +13,7 @@ from mxtile.ops.operands import INDEX_TYPES, InputFormat, Operand, as_quantized,
 from mxtile.problems import ExpertWeights, Layer
 from mxtile.reference.products import activate
 from mxtile.schedule.options import Schedule, checked
-from mxtile.tensor import PackedTensor
+from mxtile.tensor import PackedTensor, QuantizedTensor
 from mxtile.tensor.dtypes import FLOATS, check_tensor
 
 InputFormats = InputFormat | tuple[InputFormat, InputFormat]
@@ -146,6 +146,16 @@ class _Differentiable(torch.autograd.Function):
         return None, None, to_x.to(x.dtype), None, to_weights
 
 
+class _LastLayer:
+    """The last layer that a packed `gate_up` was part of, and its key. It holds whatever the key has the address of."""
+
+    last: tuple[object, PreparedExperts] | None = None
+
+    @classmethod
+    def prepare(cls, gate_up: QuantizedTensor) -> "_LastLayer":
+        return cls()
+
+
 @operator(blanks.moe)
 def moe(
     x: torch.Tensor,
@@ -168,11 +178,12 @@ def moe(
         isinstance(gate_up, PackedTensor) and isinstance(down, PackedTensor) and all(map(_used_as_it_is, rest[:2]))
     ):
         return PreparedExperts(expert_weights(gate_up, down, *rest))(x, ids, weights)
-    # Packed weights never change, so they keep their last layer. It holds whatever the key has the address of.
     biases = [bias if bias is None else (bias.data_ptr(), bias.shape) for bias in rest[:2]]
-    key, last = (down.identity(), gate_up.transposed, biases, rest[2:]), gate_up.plans.get("moe")
+    key = down.identity(), biases, rest[2:]
+    kept = gate_up.prepared(_LastLayer)
+    last = kept.last
     if last is None or last[0] != key:
-        last = gate_up.plans["moe"] = key, PreparedExperts(expert_weights(gate_up.detached(), down.detached(), *rest))
+        last = kept.last = key, PreparedExperts(expert_weights(gate_up.detached(), down.detached(), *rest))
     return last[1](x, ids, weights)
 
 

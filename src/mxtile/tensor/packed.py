@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import torch
 
@@ -12,11 +12,19 @@ from mxtile.formats.strips import STRIP
 from mxtile.tensor.dtypes import dtype_of
 from mxtile.tensor.quantized import QuantizedTensor
 
+Result = TypeVar("Result", covariant=True)
+
+
+class Preparation(Protocol[Result]):
+    """A hashable description of something that an operator derives from weights."""
+
+    def prepare(self, weights: QuantizedTensor, /) -> Result: ...
+
 
 class PackedTensor(QuantizedTensor):
     """`codes`, `scales` and `zero_points` are rebuilt when asked for. Pickles hold the checkpoint layout."""
 
-    _fields = *QuantizedTensor._fields, "sections", "asymmetric", "plans"
+    _fields = *QuantizedTensor._fields, "sections", "asymmetric", "_prepared"
 
     def __init__(
         self,
@@ -31,7 +39,7 @@ class PackedTensor(QuantizedTensor):
         """`strips` is [..., strips, bytes] and `folds` [..., strips]. Each of the `sections` starts a strip."""
         super().__init__(format, shape, strips, folds, None, global_scale)
         self.sections, self.asymmetric = sections, asymmetric
-        self.plans: dict[Any, Any] = {}  # what back ends have prepared for these weights
+        self._prepared: dict[tuple[Preparation[Any], bool], Any] = {}
 
     @property
     def strips(self) -> torch.Tensor:
@@ -48,12 +56,20 @@ class PackedTensor(QuantizedTensor):
 
     def _mapped(self, *args: Any) -> PackedTensor:
         copy = super()._mapped(*args)
-        copy.plans = {}
+        copy._prepared = {}
         return copy
 
     def detached(self) -> PackedTensor:
-        """The same memory with plans of its own, so that a plan can hold it without a cycle that keeps it alive."""
+        """Return the same memory with nothing prepared, which can be held without a cycle that keeps it alive."""
         return self._mapped(torch.Tensor.detach, self._shape)
+
+    def prepared(self, how: Preparation[Result]) -> Result:
+        """Return what `how` prepares from these weights. They never change, so that is done once."""
+        key = how, self._transposed  # `mT` shares this cache
+        found = self._prepared.get(key)
+        if found is None:
+            found = self._prepared[key] = how.prepare(self.detached())
+        return found
 
     def identity(self) -> tuple[Any, ...]:
         """Equal for two living tensors only if they have the same values."""

@@ -185,10 +185,11 @@ class _Tile:
                     for i, total in enumerate(row):
                         score = total.value * (scale / cap if cap else scale * _LOG2_E)
                         (self.scores + r * _SCORE_STRIDE + (key + i * isa.lanes) * 4).store(score)
-        for r in loop(0, rows) if cap else ():
-            for key in loop(low, high, BAND):
-                scores = self.scores + r * _SCORE_STRIDE + key * 4
-                scores.store(functions.tanh(scores.load(F32, BAND)) * (cap * _LOG2_E))
+        if cap:
+            for number in loop(0, rows):
+                for key in loop(low, high, BAND):
+                    scores = self.scores + number * _SCORE_STRIDE + key * 4
+                    scores.store(functions.tanh(scores.load(F32, BAND)) * (cap * _LOG2_E))
 
     def _weigh(self, first: Value, rows: Value, start: Value, low: Value, high: Value, partials: Pointer) -> None:
         """Turn scores into weights in place, and leave each row's top score and total weight in its partial result."""

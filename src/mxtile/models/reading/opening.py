@@ -10,6 +10,7 @@ import transformers
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForCausalLM
 
 from mxtile.models import hf_internals
+from mxtile.models.families import family_of
 from mxtile.models.layers import expert_layers
 from mxtile.models.reading import sizes
 from mxtile.models.reading.configs import blaming, own_family, read_config, stored_layer_count, take_scheme
@@ -108,12 +109,12 @@ def _reconcile(checkpoint: Checkpoint, recipe: Recipe, options: Mapping[str, Any
     config.name_or_path = checkpoint.name
     skeleton = _skeleton(factory, config, rest["dtype"], rest["trust_remote_code"])
     experts = expert_layers(skeleton)
-    if not experts and (recipe.experts or not (scheme or recipe.dense)):
+    if not experts and (recipe.experts or not (scheme or recipe.dense or family_of(skeleton))):
         raise no_experts(skeleton)
 
     names = Names(skeleton, rest.get("key_mapping"))
     contents = Contents(checkpoint, scheme, skeleton, names, recipe, _skipped_layers(checkpoint, config, options))
-    if not experts and not contents.layers:
+    if not (experts or contents.layers or family_of(skeleton)):
         raise no_experts(skeleton)
     with blaming(checkpoint):
         sizes.check_tables(skeleton)
