@@ -55,7 +55,8 @@ def test_ranks_read_their_share_and_finish_at_different_times(tmp_path):
             size, ids, logits, refusal = torch.load(tmp_path / f"{rank}.pt")[str(folder)]
             assert size == round(stored * shares[rank])
             assert torch.equal(ids, whole.generate(ids[:, :start], max_new_tokens=length, eos_token_id=None))
-            assert rank or tiny.distance(logits, whole(ids).logits.detach()) < 1e-2
+            with torch.no_grad():
+                assert rank or torch.equal(logits, whole(ids).logits)
             assert "only some of the experts" in refusal
 
 

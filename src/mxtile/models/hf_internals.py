@@ -3,6 +3,7 @@
 A new release of transformers may rename any of these, and this is then the one file to change.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import ExitStack
 from copy import copy, deepcopy
@@ -250,3 +251,12 @@ def use_own_code(config: Any) -> None:
 def only_records_outputs(hook: Any) -> bool:
     """Return whether a hook is one that transformers leaves behind after `output_hidden_states`, idle until then."""
     return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+
+def model_output(output_class: Any, fields: dict[str, Any]) -> Any:
+    """Make a ModelOutput of fields that are in its order and are not None. Its constructor takes ten times as long."""
+    output = OrderedDict.__new__(output_class)
+    vars(output).update(fields)
+    for name, value in fields.items():
+        OrderedDict.__setitem__(output, name, value)
+    return output

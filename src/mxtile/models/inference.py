@@ -154,8 +154,11 @@ class Forward:
         if (result := run(decoder, call, model.config, bool(self._family.sectioned_positions))) is None:
             return None
         logits, cache = result
-        loss = None if labels is None else model.loss_function(logits, labels, vocab_size=logits.shape[-1])
-        output = self._output_class(loss=loss, logits=logits, cache=cache)
+        if labels is None and cache is not None:
+            output = hf_internals.model_output(self._output_class, {"logits": logits, "cache": cache})
+        else:
+            loss = None if labels is None else model.loss_function(logits, labels, vocab_size=logits.shape[-1])
+            output = self._output_class(loss=loss, logits=logits, cache=cache)
         as_dict = given.get("return_dict")
         return output if (model.config.return_dict if as_dict is None else as_dict) else output.to_tuple()
 

@@ -1,5 +1,6 @@
 """A model whose experts are spread over ranks. Each pass through it needs them all, whoever has tokens."""
 
+from collections import deque
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,9 @@ import torch.distributed as dist
 
 from mxtile.models.packed_modules import ModelExperts, routed_on
 from mxtile.parallel import ExpertParallel
+
+# If Gloo's thread were the last to hold a finished transfer, freeing its tensor could abort a process that is exiting.
+_last_work: deque[Any] = deque(maxlen=1)
 
 
 class ShardedExperts(ExpertParallel):
@@ -18,7 +22,9 @@ class ShardedExperts(ExpertParallel):
     def busy_ranks(self, is_busy: bool) -> int:
         """Collective: how many ranks are starting a pass with tokens of their own."""
         count = torch.tensor([int(is_busy)], device=self.local_experts.down.device)
-        dist.all_reduce(count, group=self.group)
+        work = dist.all_reduce(count, group=self.group, async_op=True)
+        work.wait()
+        _last_work.append(work)
         return int(count)
 
     def forward(self, *args: torch.Tensor, **kwargs: torch.Tensor) -> torch.Tensor:
