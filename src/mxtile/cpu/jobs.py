@@ -67,6 +67,7 @@ class Product(NamedTuple):
 
     multiply: int
     multiply_folded: int
+    multiply_row_major: int  # takes the place of the two above, and of `pack`, unless it is 0
     add_massive: int  # 0 if the inputs list no massive values
     pack: int
     finish: int

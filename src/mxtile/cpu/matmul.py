@@ -79,7 +79,8 @@ class PreparedProduct:
         bias = None if how.bias is None else PLAIN[how.bias]
         self.product = product.build(isa, self.pairing, w, out, bias, how.activation, self.output, how.accumulates)
         self.k_block = max(self.product.blocking.k_block, self.product.blocking.long_block)
-        self.device = product.device(isa, self.pairing, self.k, how.activation, self.output, not self.product.pack)
+        device = product.device(isa, self.pairing, self.k, how.activation, self.output, not self.product.pack)
+        self.device = device._replace(tile=(self.product.blocking.rows, device.tile[1]))
         self._last: tuple[object, _Launch] | None = None
 
     @cached_property

@@ -16,6 +16,7 @@ from mxtile.cpu.kernels.massive import add_massive, stage_auto
 from mxtile.cpu.kernels.pack import pack
 from mxtile.cpu.kernels.pairing import Pairing
 from mxtile.cpu.kernels.quantize import Recipe, quantize
+from mxtile.cpu.kernels.row_major import multiply_row_major
 from mxtile.cpu.kernels.stage import stage
 from mxtile.cpu.memory import Record
 from mxtile.cpu.operands import NO_ROWS, Owners
@@ -28,6 +29,8 @@ from mxtile.schedule.options import Device
 from mxtile.tensor import PackedTensor, QuantizedTensor
 from mxtile.tensor.parts import row_factors
 
+_SHORTEST_ROW_MAJOR = 512
+_ROW_MAJOR_BLOCK = 2048  # values of K. Shorter runs of each row come from memory more slowly
 NO_CONVERSION = Conversion(quantize=0, stage=0, block=0, whole_rows=0, k=0)
 
 
@@ -55,6 +58,11 @@ def conversion(isa: Isa, source: Encoding, target: Encoding, pairing: Pairing | 
     )
 
 
+def _rows_in_cache(pairing: Pairing, values: int) -> int:
+    """Return how many staged rows of this length fit part of the second cache, with their totals."""
+    return machine.cache_bytes(2) * 3 // 4 // (values // GROUP * pairing.group_bytes + 4 * TILE)
+
+
 @lru_cache(4096)
 def blocking(pairing: Pairing, k: int, packed: bool) -> Blocking:
     """A chunk of decoded weights takes part of the first cache, and a block of staged rows part of the second."""
@@ -67,13 +75,30 @@ def blocking(pairing: Pairing, k: int, packed: bool) -> Blocking:
             longest //= 2
         return round_up(ceil_div(k, ceil_div(k, longest)), GROUP)
 
-    def rows(values: int) -> int:
-        return machine.cache_bytes(2) * 3 // 4 // (values // GROUP * pairing.group_bytes + 4 * TILE)
-
     block, long_block = even(2048 // pairing.value_bytes), even(4096 * 8 // max(pairing.b.element.bits, 8))
     if (pairing.folds or pairing.a.massive) and not packed:
         long_block = block  # such weights fold and meet massive values block by block, whatever the rows
-    return Blocking(max(16, min(rows(block), MAX_ROWS)), block, chunk, rows(long_block) // 2, long_block, short_chunk)
+    return Blocking(
+        rows=max(16, min(_rows_in_cache(pairing, block), MAX_ROWS)),
+        k_block=block,
+        k_chunk=chunk,
+        long_rows=_rows_in_cache(pairing, long_block) // 2,
+        long_block=long_block,
+        short_chunk=short_chunk,
+    )
+
+
+def _reads_rows(pairing: Pairing, w: QuantizedTensor) -> bool:
+    """Return whether the weights are floats whose rows are long enough to repay summing each one's lanes."""
+    is_plain = pairing.b.scale is None and pairing.b.element.bits >= 16 and not pairing.a_rescaled
+    return is_plain and not isinstance(w, PackedTensor) and not w.transposed and w.shape[-1] >= _SHORTEST_ROW_MAJOR
+
+
+def _row_major_blocking(pairing: Pairing, k: int) -> Blocking:
+    """Lanes are summed at the end of each block, so blocks must not depend on the rows."""
+    block = round_up(ceil_div(k, ceil_div(k, _ROW_MAJOR_BLOCK)), GROUP)
+    rows = max(16, min(_rows_in_cache(pairing, block), MAX_ROWS))
+    return blocking(pairing, k, packed=True)._replace(rows=rows, k_block=block, long_block=block)
 
 
 def _scratch_strip(encoding: Encoding, k_block: int) -> tuple[int, int, int]:
@@ -148,9 +173,12 @@ def build(
     encoding = pairing.b
     halves = activation.halves if activation else 1
     width = PANEL if height > PANEL // 2 else round_up(height, STRIP)
-    general = kernel(multiply, isa, pairing, False, width)
-    packer = 0
-    if isinstance(w, PackedTensor):
+    is_row_major = _reads_rows(pairing, w)
+    general = 0 if is_row_major else kernel(multiply, isa, pairing, False, width)
+    packer = zeros_at = codes_at = strip_bytes = 0
+    if is_row_major:
+        blocks = _row_major_blocking(pairing, k)
+    elif isinstance(w, PackedTensor):
         zeros_at, codes_at, strip_bytes = accumulate(w.encoding.planes(k))
     else:
         packer = kernel(pack, isa, encoding, w.stored.encoding if w.transposed else None)
@@ -158,6 +186,7 @@ def build(
     return Product(
         multiply=general,
         multiply_folded=kernel(multiply, isa, pairing, True, width) if pairing.folds else general,
+        multiply_row_major=kernel(multiply_row_major, isa, pairing) if is_row_major else 0,
         add_massive=kernel(add_massive, isa, pairing) if pairing.a.massive else 0,
         pack=packer,
         finish=kernel(finish, isa, epilogue),

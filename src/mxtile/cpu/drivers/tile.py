@@ -122,6 +122,20 @@ def accumulate(
             ahead = panel_memory(product, matrix, rows, next_half, next_column, next_k, last) if next_k < last else then
 
             first, width = (column + offset) * p.adjacent, min(step, columns - offset) * p.adjacent
+            sums = totals + 4 * (half * TILE // 2 + offset * p.adjacent)
+            if p.multiply_row_major:
+                call(
+                    p.multiply_row_major,
+                    rows,
+                    own + TABLE,
+                    source_at(p, matrix, half, first),
+                    width,
+                    k,
+                    stop,
+                    sums,
+                    ahead,
+                )
+                continue
             if p.strips:
                 strip = first_strip(p, matrix, half, first)
                 start, folds = p.strips + strip * p.strip_bytes, 1
@@ -140,7 +154,6 @@ def accumulate(
                 ahead = Ahead(ahead.start + share * ahead.stride, ahead.size, ahead.stride, ahead.runs - share)
                 folds = call(p.pack, source_at(p, matrix, half, first), p.k, k, stop, panel, early)
 
-            sums = totals + 4 * (half * TILE // 2 + offset * p.adjacent)
             kernel = p.multiply_folded if folds else p.multiply
             call(kernel, rows, own + TABLE, panel, k, round_up(stop, K_ALIGN), chunk, sums, own + BUFFER, ahead)
             # The blocks of packed weights depend on the rows, and the order of a row's terms must not.

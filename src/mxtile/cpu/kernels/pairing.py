@@ -16,7 +16,7 @@ from mxtile.formats.strips import Encoding, ceil_div, round_up
 
 FOLD_BITS = 3
 FOLDED_FP4 = 8, 131  # the E8M0 bytes at which lowering a sum's exponent can neither underflow nor need to raise it
-ROW_HEADER = 8  # a staged row starts with its float32 factor
+ROW_HEADER = 64  # a staged row starts with its float32 factor, on a cache line of its own
 POSITIONS_AT = 4 * MOST_MASSIVE  # a list of massive values has them as float32, then their positions as bytes
 LIST_BYTES = POSITIONS_AT + MOST_MASSIVE
 Length = TypeVar("Length", int, Value)
