@@ -174,11 +174,6 @@ def in_mxtile(layer: Layer) -> Run:
     return mxtile.nn.Experts(*layer.stacks())
 
 
-def ours(layer: Layer) -> Run:
-    """Return a layer whose experts are all alike, so that any share of them is the same."""
-    return mxtile.nn.Experts(stacked(layer.gate_up, layer.experts), stacked(layer.down, layer.experts))
-
-
 def as_function(experts: mxtile.nn.Experts) -> Run:
     return partial(mxtile.moe, gate_up=experts.gate_up, down=experts.down)
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from mxtile.bench import workload
 from mxtile.bench.parallel import link
 from mxtile.bench.parallel.model import TOKEN_FORMAT
-from mxtile.bench.workload import Layer, Run, stacked
+from mxtile.bench.workload import Layer, Run
 from mxtile.nn import Experts
 from mxtile.ops.backends import backend
 from mxtile.parallel import ExpertParallel, share
@@ -52,11 +52,8 @@ class Rank:
         torch.set_num_threads(1)
         dist.init_process_group("gloo", f"file://{store}", _TIMEOUT, RANKS, rank)
         self.rank, self.layer = rank, Layer(name, "mxfp4")
-        count = len(share(self.layer.experts))
-        self.local = Experts(
-            stacked(self.layer.gate_up, count), stacked(self.layer.down, count), input_format=(TOKEN_FORMAT, "auto")
-        )
-        self.whole = workload.ours(self.layer)
+        self.local = Experts(*self.layer.stacks(share(self.layer.experts)), input_format=(TOKEN_FORMAT, "auto"))
+        self.whole = workload.in_mxtile(self.layer)
         self.runs = {False: self._contenders(False)}  # by whether they use the slow link
 
     def _contenders(self, slow: bool) -> dict[str, Run]:
