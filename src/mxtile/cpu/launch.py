@@ -1,11 +1,10 @@
 """Launching the team: on one stage alone, or on a list of them that is built once and run many times."""
 
+import ctypes
 import struct
 from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
-
-import numpy as np
 
 from mxtile.cpu import team
 from mxtile.cpu.isa import Isa
@@ -60,11 +59,14 @@ class StageList:
         self._entry = driver("stages", isa)
         self._works = works
         self._threads = threads
-        self._counters = allocate(len(works) * COUNTER_BYTES).numpy()
+        # The counters come right before the launch, so that one call clears them all and the count of arrivals.
+        self._cleared = len(works) * COUNTER_BYTES + LAUNCH
+        self._memory = allocate(self._cleared + STAGES + len(works) * 8 * len(Stage._fields))
+        self._start = self._memory.data_ptr()
         stages = [
             Stage(
                 body=work.body,
-                counters=self._counters.ctypes.data + number * COUNTER_BYTES,
+                counters=self._start + number * COUNTER_BYTES,
                 job=work.job.address,
                 scratch=scratch_at,
                 rows_at=work.rows_at,
@@ -73,11 +75,8 @@ class StageList:
             for number, work in enumerate(works)
         ]
         launch = words([Launch(stage_count=len(stages), relax=team.RELAX), *stages])
-        self._launch = allocate(LAUNCH + 8 * len(launch)).numpy().view(np.int64)
-        self._launch[LAUNCH // 8 :] = launch
-        self._address = self._launch.ctypes.data
+        struct.pack_into(f"{len(launch)}q", self._memory.numpy().data, self._cleared, *launch)
 
     def run(self) -> None:
-        self._launch[0] = 0  # no thread has arrived
-        self._counters.fill(0)
-        team.run(self._entry, self._address, self._threads)
+        ctypes.memset(self._start, 0, self._cleared)
+        team.run(self._entry, self._start + self._cleared - LAUNCH, self._threads)

@@ -17,6 +17,7 @@ from mxtile.formats.strips import ceil_div
 from mxtile.tensor.dtypes import dtype_of
 
 WHOLE, WINDOWED = KINDS = range(2)
+_SLAB = 8 << 20  # bytes of pages that are allocated together
 
 
 class CacheLayout(NamedTuple):
@@ -40,6 +41,7 @@ class CachedSequence:
         self.length = 0
         self.window_start = 0  # the first token whose keys the window layers still hold
         self._pages: list[list[torch.Tensor | None]] = [[] for _ in KINDS]
+        self._spare: list[torch.Tensor] = []
         self._shared = 0  # this many pages, from the first, may belong to other sequences too
         self._set_table(np.zeros((4, len(KINDS)), np.int64))
 
@@ -47,8 +49,15 @@ class CachedSequence:
         self._table = table
         self.table_at = table.ctypes.data  # the address of each page's address, by number and then by kind
 
-    def _new_page(self, kind: int, number: int) -> torch.Tensor:
-        page = self._pages[kind][number] = allocate(self.layout.kinds.count(kind) * self.layout.layer_bytes)
+    def _new_page(self, kind: int, number: int, stop: int) -> torch.Tensor:
+        """The pages up to `stop` are about to follow. Small ones are cut from one allocation, to get huge pages."""
+        size = self.layout.kinds.count(kind) * self.layout.layer_bytes
+        if kind == WINDOWED:  # these are dropped one by one
+            page = allocate(size)
+        else:
+            self._spare = self._spare or list(allocate(size * min(stop - number, ceil_div(_SLAB, size))).split(size))
+            page = self._spare.pop(0)
+        self._pages[kind][number] = page
         self._table[number, kind] = page.data_ptr()
         return page
 
@@ -66,9 +75,9 @@ class CachedSequence:
             for number in range(first, stop):
                 old = self._pages[kind][number]
                 if old is None:
-                    self._new_page(kind, number)
+                    self._new_page(kind, number, stop)
                 elif number < self._shared:
-                    self._new_page(kind, number).copy_(old)
+                    self._new_page(kind, number, stop).copy_(old)
         self._shared = min(self._shared, first)
 
     def advance(self, tokens: int, keep_all: bool) -> None:
@@ -95,6 +104,7 @@ class CachedSequence:
         self.crop_to(self.length)  # drops what an interrupted step reserved
         self._shared = len(self._pages[WHOLE])
         twin = copy(self)
+        twin._spare = []
         twin._pages = [list(pages) for pages in self._pages]
         twin._set_table(self._table.copy())
         return twin
@@ -128,6 +138,6 @@ class CachedSequence:
         keys, values = (torch.nn.functional.pad(x, padding) for x in (keys, values))
         for number in range(start // PAGE, stop):
             page = self._pages[kind][number]
-            view = self._layer_view(self._new_page(kind, number) if page is None else page, layer)
+            view = self._layer_view(self._new_page(kind, number, stop) if page is None else page, layer)
             offset = (number - start // PAGE) * PAGE
             write_page(self.layout.heads, view, keys[:, offset : offset + PAGE], values[:, offset : offset + PAGE])

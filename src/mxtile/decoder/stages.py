@@ -1,10 +1,10 @@
 """A description as a list of stages, with the buffers between them. One list serves every batch that fits those."""
 
+from array import array
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from mxtile.cpu import attention as attention_jobs
@@ -38,6 +38,8 @@ from mxtile.ops.operands import as_quantized
 from mxtile.problems import ExpertWeights, Finish
 from mxtile.tensor.dtypes import FLOATS
 
+_OUT = Projection._fields.index("out")
+
 
 class Counts(NamedTuple):
     """What differs from step to step. Tokens whose logits are wanted are `kept`, and they come first."""
@@ -69,6 +71,16 @@ class _Product(NamedTuple):
     rows_at: int
 
 
+def _words(count: int) -> memoryview:
+    """Return zeroed words that stay at one address: an array cannot be resized while it has a view."""
+    return memoryview(array("q", bytes(8 * count)))
+
+
+def _start(words: memoryview) -> int:
+    assert isinstance(words.obj, array)
+    return words.obj.buffer_info()[0]
+
+
 def _address(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
@@ -97,11 +109,11 @@ class Stages:
         self._segments: list[list[Work] | Callable[[], None]] = [[]]
         self._scratch_bytes = 0
 
-        self.counts = np.zeros(len(Counts._fields), np.int64)
-        self.ids = np.zeros(capacity, np.int64)
-        self.positions = np.zeros(capacity, np.int64)
-        self.spans = np.zeros((capacity, len(Span._fields)), np.int64)
-        self._at = Counts(*(self.counts.ctypes.data + 8 * field for field in range(len(Counts._fields))))
+        self.counts = _words(len(Counts._fields))
+        self.ids = _words(capacity)
+        self.positions = _words(capacity)
+        self.spans = _words(capacity * len(Span._fields))
+        self._at = Counts(*(_start(self.counts) + 8 * field for field in range(len(Counts._fields))))
 
         heads = layout.heads
         query_bytes = self._element.size(heads.kv_heads * heads.group * heads.key_width)
@@ -123,7 +135,7 @@ class Stages:
         logits = Buffer(0, self._element.size(len(model.head.weight)))
         head = self._product(model.head, logits, self._at.kept)
         self._norm(model.norm, [head], self._at.kept)
-        self._head = self._project([head], self._at.kept)
+        self._head = self._project([head], self._at.kept).words.data
 
         self._scratch = allocate(self._scratch_bytes)
         self._runs = [
@@ -132,7 +144,7 @@ class Stages:
         ]
 
     def run(self, logits_at: int) -> None:
-        self._head.words[Projection._fields.index("out")] = logits_at
+        self._head[_OUT] = logits_at
         for run in self._runs:
             run()
 
@@ -211,8 +223,8 @@ class Stages:
         model = self._model
         lookup = Lookup(
             table_at=self._at.embeddings,
-            ids=self.ids.ctypes.data,
-            positions=self.positions.ctypes.data,
+            ids=_start(self.ids),
+            positions=_start(self.positions),
             columns=self._hidden,
             residual=self._residual.address,
             frequencies=model.frequencies.data_ptr(),
@@ -272,7 +284,7 @@ class Stages:
         job = attention_jobs.blank_job(self._isa, heads, Scoring(layer.scale, sinks=_element(layer.sinks)))._replace(
             rotate=kernel(rotary.rotate, self._isa, heads, form),
             rotation=rotation.address,
-            spans=self.spans.ctypes.data,
+            spans=_start(self.spans),
             attending_at=attending_at,
             angle_bytes=self.angles.stride,
             window=layer.window or NO_WINDOW,
@@ -342,12 +354,12 @@ class Stages:
 
 def _call_experts(
     experts: Callable[..., torch.Tensor],
-    rows: np.ndarray,
+    rows: memoryview,
     x: torch.Tensor,
     ids: torch.Tensor,
     weights: torch.Tensor,
     out: torch.Tensor,
 ) -> None:
     """Even with no rows, since other ranks may be waiting for these experts."""
-    count = int(rows[0])
+    count = rows[0]
     out[:count] = experts(x[:count], ids[:count], weights[:count])

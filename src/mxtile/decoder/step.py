@@ -1,10 +1,10 @@
 """A step: some new tokens for each of several sequences, each with its own past."""
 
 import struct
+from array import array
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from mxtile.cpu import isa as isas
@@ -28,8 +28,8 @@ class NewTokens(NamedTuple):
     """One sequence's part of a step."""
 
     sequence: CachedSequence
-    ids: np.ndarray  # not empty, and all within the table of embeddings
-    positions: np.ndarray  # for the rotary embedding
+    ids: Sequence[int]  # not empty, and all within the table of embeddings
+    positions: Sequence[int]  # for the rotary embedding
     kept: int  # logits are wanted for this many of the last
 
 
@@ -90,6 +90,7 @@ class Decoder:
             window=max(window or 0 for window in windows),
         )
         self.chunk_tokens = min(_LONGEST_CHUNK, max(64, _BUDGET // _bytes_per_token(model)))
+        self.embedding_count = len(model.embeddings)
         self._isa = isas.current()
         self._vocabulary = len(model.head.weight)
         # Experts on other ranks count on one call for each step, so such a step is never cut into chunks.
@@ -148,8 +149,8 @@ class Decoder:
                 other_runs.append((each, 0, count - each.kept))
         row = kept = 0
         for number, (each, start, stop) in enumerate(kept_runs + other_runs):
-            stages.ids[row : row + stop - start] = each.ids[start:stop]
-            stages.positions[row : row + stop - start] = each.positions[start:stop]
+            stages.ids[row : row + stop - start] = array("q", each.ids[start:stop])
+            stages.positions[row : row + stop - start] = array("q", each.positions[start:stop])
             projected = row * stages.queries.stride
             span = Span(
                 position=each.sequence.length + start,
@@ -163,10 +164,10 @@ class Decoder:
                 out_at=stages.attended.address + row * stages.attended.stride,
                 angles_at=stages.angles.address + row * stages.angles.stride,
             )
-            _SPAN.pack_into(stages.spans.data, number * _SPAN.size, *span)
+            _SPAN.pack_into(stages.spans, number * _SPAN.size, *span)
             row += stop - start
             if number < len(kept_runs):
                 kept = row
         counts = Counts(row, kept, len(kept_runs) + len(other_runs), len(kept_runs), table_at)
-        _COUNTS.pack_into(stages.counts.data, 0, *counts)
+        _COUNTS.pack_into(stages.counts, 0, *counts)
         return kept

@@ -7,6 +7,7 @@ family's own `forward` with mxtile's attention.
 import inspect
 import threading
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 from operator import attrgetter
 from typing import Any, NamedTuple, get_args
@@ -16,7 +17,7 @@ from transformers.utils import ModelOutput
 
 from mxtile.decoder.step import Decoder
 from mxtile.models import general_attention, hf_internals
-from mxtile.models.batches import Call, run
+from mxtile.models.batches import Call, Unsuited, run
 from mxtile.models.families import Family, describe, family_of
 from mxtile.models.packed_modules import ModelExperts, ModelLinear
 from mxtile.models.proof import prove
@@ -124,36 +125,36 @@ class Forward:
         annotation = self._signature.return_annotation
         return next(kind for kind in (*get_args(annotation), annotation) if issubclass(kind, ModelOutput))
 
-    def _on_decoder(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Return None, with nothing changed, if the decoder cannot give what this call asks for."""
+    def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Return a call's arguments by name, if it has none that the decoder would ignore."""
         assert self._family
-        model = self.model
         given = dict(zip(self._signature.parameters, args), **kwargs) if args else dict(kwargs)
         if len(given) < len(args) + len(kwargs):
-            return None
+            raise Unsuited
         if "cache" not in given:
             given["cache"] = given.pop("past_key_values", None)
-        if self._family.sectioned_positions:
+        if offsets := self._family.sectioned_positions:
             given.pop("mm_token_type_ids", None)  # which only places images
-            if given.get("position_ids") is None and attrgetter(self._family.sectioned_positions)(model) is not None:
-                return None
+            if given.get("position_ids") is None and attrgetter(offsets)(self.model) is not None:
+                raise Unsuited
         for name in given.keys() - _ARGUMENTS:
             value = given[name]
             if not (
                 value is None or (value is False and name in _EXTRA_OUTPUTS) or (type(value) is dict and not value)
             ):
-                return None
+                raise Unsuited
+        return given
+
+    def _on_decoder(self, given: dict[str, Any]) -> Any:
+        assert self._family
+        model = self.model
         call = Call(*map(given.get, Call._fields))
         decoder = self.verdict(thorough=not call.continues_by_one_token()).decoder
         labels = given.get("labels")
-        # The decoder has no logits for padding, which unmasked labels would count.
-        if decoder is None or (
-            labels is not None and call.attention_mask is not None and not call.attention_mask.all()
-        ):
-            return None
-        if (result := run(decoder, call, model.config, bool(self._family.sectioned_positions))) is None:
-            return None
-        logits, cache = result
+        # The decoder has no logits for padding, which labels that are not masked would count.
+        if decoder is None or not (labels is None or call.attention_mask is None or call.attention_mask.all()):
+            raise Unsuited
+        logits, cache = run(decoder, call, model.config, has_sections=bool(self._family.sectioned_positions))
         if labels is None and cache is not None:
             output = hf_internals.model_output(self._output_class, {"logits": logits, "cache": cache})
         else:
@@ -165,9 +166,8 @@ class Forward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         is_inference = not (torch.compiler.is_compiling() or torch.is_grad_enabled() or torch.jit.is_tracing())
         if self._family and is_inference and not torch.is_autocast_enabled("cpu"):
-            output = self._on_decoder(args, kwargs)
-            if output is not None:
-                return output
+            with suppress(Unsuited):
+                return self._on_decoder(self._arguments(args, kwargs))
         return type(self.model).forward(self.model, *args, **kwargs)
 
 

@@ -37,6 +37,13 @@ class Contents:
         self.sequences = sequences
         self.is_token = None if self.is_token is None else self.is_token[rows]
 
+    def has_tokens(self, is_token: np.ndarray | None) -> bool:
+        """Return whether a mask starts with the tokens and the padding that are here. None has no padding."""
+        if is_token is None:
+            return self.is_token is None or bool(self.is_token.all())
+        past = is_token[:, : self.columns]
+        return bool(past.all()) if self.is_token is None else np.array_equal(self.is_token, past)
+
     def tokens_before(self, column: int) -> list[int]:
         return [column] * len(self.sequences) if self.is_token is None else self.is_token[:, :column].sum(1).tolist()
 
