@@ -85,7 +85,7 @@ class Transformer(NamedTuple):
     rotation_scale: float = 1.0
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # of each branch
-    logit_divisor: float = 1.0
+    logit_divisor: float = 1.0  # applies to the head's inputs, so a head that has one has no bias
 
 
 def tensors(part: Any) -> Iterator[torch.Tensor]:
@@ -156,6 +156,7 @@ def check(model: Transformer) -> None:
     _require(model.blocks and model.embeddings.ndim == 2 and model.frequencies.ndim == 1, "it has no usable layers")
     hidden = model.embeddings.shape[1]
     _check_dense(model.head, len(model.head.weight), hidden)
+    _require(model.logit_divisor == 1 or model.head.bias is None, "its head has both a bias and a divisor")
     for block in model.blocks:
         for norm in (block.attention_norm, block.mlp_norm, model.norm):
             _require(norm.weight.shape == (hidden,), "a norm does not fit its layer")

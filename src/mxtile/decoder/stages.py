@@ -134,7 +134,7 @@ class Stages:
             self._block(number, block)
         logits = Buffer(0, self._element.size(len(model.head.weight)))
         head = self._product(model.head, logits, self._at.kept)
-        self._norm(model.norm, [head], self._at.kept)
+        self._norm(model.norm, [head], self._at.kept, model.logit_divisor)
         self._head = self._project([head], self._at.kept).words.data
 
         self._scratch = allocate(self._scratch_bytes)
@@ -234,7 +234,7 @@ class Stages:
         constants = self._element, model.embedding_scale, _element(model.frequencies), model.rotation_scale
         self._tokens(self._at.tokens, kernel(residual.look_up, self._isa, *constants), lookup)
 
-    def _norm(self, norm: Norm, products: Sequence[_Product], rows_at: int) -> None:
+    def _norm(self, norm: Norm, products: Sequence[_Product], rows_at: int, divisor: float = 1.0) -> None:
         """Add the pending branches to the residual, norm it, and stage that for these products."""
         rows = ResidualSum(
             columns=self._hidden,
@@ -243,7 +243,7 @@ class Stages:
             out=self._normed.address,
             **self._pending,
         )
-        code = kernel(residual.add_and_norm, self._isa, self._element, _rms(norm), self._model.residual_scale)
+        code = kernel(residual.add_and_norm, self._isa, self._element, _rms(norm), self._model.residual_scale, divisor)
         self._tokens(rows_at, code, rows, self._normed, products)
         self._pending = {"branch": self._branch.address, "shared": 0, "shared_gate": 0}
 

@@ -134,7 +134,7 @@ class Decoder:
             for each in chunk:
                 each.sequence.advance(len(each.ids), keep_all)
         self._idle.append(stages)
-        return logits if self.model.logit_divisor == 1 else logits.div_(self.model.logit_divisor)
+        return logits
 
     def _describe(self, stages: Stages, chunk: Sequence[NewTokens], table_at: int) -> int:
         """Tell the stages of a chunk's tokens, and return how many are kept."""

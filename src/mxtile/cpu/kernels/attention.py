@@ -24,7 +24,6 @@ from mxtile.formats.strips import LINE, round_up
 _LOG2_E = 1 / math.log(2)
 _NO_SCORE = -3.0e38  # the top score of a row that has seen no key. Unlike minus infinity, it can be subtracted
 _SCORE_STRIDE = 4 * RANGE + LINE  # bytes between rows
-_NEARBY = 8 * STEP_BYTES
 
 
 class Scoring(NamedTuple):
@@ -142,6 +141,15 @@ class _Tile:
     def _page(self, key: Value) -> Pointer:
         return (at(self.pages.table) + key // PAGE * self.pages.table_stride).follow() + self.pages.offset
 
+    def _key_band(self, key: Value) -> Value:
+        """Return the address of the first step of the band that holds this key."""
+        return self._page(key).address() + key % PAGE // BAND * (self.key_steps * STEP_BYTES)
+
+    def _value_band(self, key: Value, channel: Index) -> Value:
+        """Return the address of the first step of the band that holds this channel, in this key's page."""
+        band_bytes = PAGE // self.heads.depth * STEP_BYTES
+        return self._page(key).address() + self.heads.key_bytes + channel // BAND * band_bytes
+
     def _by_height(self, rows: Value) -> Iterator[tuple[int, int]]:
         """Like `loop`, but the body is emitted for each number of rows. It also gets the registers for each row."""
         for height in range(1, self.most_rows + 1):
@@ -151,7 +159,7 @@ class _Tile:
     def _multiply(
         self, sums: list[list[Variable]], left: Pointer, stride: int, band: Pointer, steps: Index, ahead: Value
     ) -> None:
-        """Add rows of `left` times steps of a band, and prefetch `ahead` bytes on."""
+        """Add rows of `left` times steps of a band, and prefetch the band that is read next, `ahead` bytes on."""
         isa = self.isa
         words_per_step = self.heads.depth // self.core.depth
         for step in loop(0, steps):
@@ -171,16 +179,17 @@ class _Tile:
     def _zeros(self, height: int, vectors: int) -> list[list[Variable]]:
         return [[Variable(F32(0, self.isa.lanes)) for _ in range(vectors)] for _ in range(height)]
 
-    def _score(self, rows: Value, staged: Pointer, start: Value, low: Value, high: Value, is_first: Value) -> None:
-        """The first tile to read these keys prefetches their values."""
+    def _score(self, rows: Value, staged: Pointer, start: Value, low: Value, high: Value) -> None:
         isa = self.isa
         scale, cap, _ = self.scoring
-        ahead = where(is_first, I64(self.heads.key_bytes), _NEARBY)
         for height, vectors in self._by_height(rows):
             for key in loop(low, high, vectors * isa.lanes):
-                band = self._page(start + key) + key % PAGE // BAND * (self.key_steps * STEP_BYTES) + key % BAND * 4
+                band = self._key_band(start + key)
+                next_keys = self._key_band(start + minimum(key + BAND, high - 1))
+                following = where(key + BAND < high, next_keys, self._value_band(start + low, 0))
                 sums = self._zeros(height, vectors)
-                self._multiply(sums, staged, _query_bytes(self.heads), band, self.key_steps, ahead)
+                columns = at(band) + key % BAND * 4
+                self._multiply(sums, staged, _query_bytes(self.heads), columns, self.key_steps, following - band)
                 for r, row in enumerate(sums):
                     for i, total in enumerate(row):
                         score = total.value * (scale / cap if cap else scale * _LOG2_E)
@@ -220,25 +229,26 @@ class _Tile:
                 )
             (top + 4).store(across(totals.value))
 
-    def _sum(self, rows: Value, start: Value, low: Value, high: Value, is_first: Value, partials: Pointer) -> None:
-        """Values are read only as far as some row sees. The first tile to do so prefetches the next range's keys."""
+    def _sum(self, rows: Value, start: Value, low: Value, high: Value, following: Value, partials: Pointer) -> None:
+        """Values are read only as far as some row sees. `following` is the band of keys that is read after them."""
         isa = self.isa
         heads = self.heads
-        page_steps = PAGE // heads.depth
-        last_key = self.queries.position + self.queries.tokens - 1
+        width = heads.padded_value_width
         for height, vectors in self._by_height(rows):
-            for channel in loop(0, heads.padded_value_width, vectors * isa.lanes, never_empty=True):
+            for channel in loop(0, width, vectors * isa.lanes, never_empty=True):
                 sums = self._zeros(height, vectors)
                 for key in loop(low // PAGE * PAGE, high, PAGE):
-                    page = self._page(start + key)
-                    values = page + heads.key_bytes
-                    later_keys = self._page(minimum(start + key + RANGE, last_key))
-                    ahead = where(is_first, later_keys.address() - values.address(), _NEARBY)
+                    band = self._value_band(start + key, channel)
+                    next_page = self._value_band(start + minimum(key + PAGE, high - 1), channel)
+                    next_channels = self._value_band(start + low, channel + BAND)
+                    next_band = where(
+                        key + PAGE < high, next_page, where(channel + BAND < width, next_channels, following)
+                    )
                     skipped = maximum(low - key, 0) // heads.depth
                     steps = (minimum(high - key, PAGE) + heads.depth - 1) // heads.depth - skipped
-                    band = values + (channel // BAND * page_steps + skipped) * STEP_BYTES + channel % BAND * 4
+                    columns = at(band) + skipped * STEP_BYTES + channel % BAND * 4
                     weights = self.scores + (key + skipped * heads.depth) * (4 // self.core.depth)
-                    self._multiply(sums, weights, _SCORE_STRIDE, band, steps, ahead)
+                    self._multiply(sums, weights, _SCORE_STRIDE, columns, steps, next_band - band)
                 for r, row in enumerate(sums):
                     for i, total in enumerate(row):
                         (partials + r * heads.partial_bytes + (channel + i * isa.lanes) * 4).store(total.value)
@@ -250,9 +260,13 @@ class _Tile:
         low = where(low < high, low, RANGE)  # with nothing to see, every loop is empty
         band_low = low // BAND * BAND
         band_high = (high + BAND - 1) // BAND * BAND
-        self._score(rows, staged + first * _query_bytes(self.heads), start, band_low, band_high, first.equals(0))
+        # The next tile reads this range again, and after the last comes the next range.
+        is_last = first + rows >= self.queries.tokens * self.heads.group
+        last_key = self.queries.position + self.queries.tokens - 1
+        following = self._key_band(minimum(start + where(is_last, I64(RANGE), band_low), last_key))
+        self._score(rows, staged + first * _query_bytes(self.heads), start, band_low, band_high)
         self._weigh(first, rows, start, band_low, band_high, partials)
-        self._sum(rows, start, low, high, first.equals(0), partials)
+        self._sum(rows, start, low, high, following, partials)
 
 
 def attend(

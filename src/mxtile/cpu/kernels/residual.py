@@ -77,9 +77,16 @@ def look_up(
 
 
 def add_and_norm(
-    isa: Isa, element: Element, norm: RmsNorm, scale: float, first: Value, tokens: Value, details: Pointer
+    isa: Isa,
+    element: Element,
+    norm: RmsNorm,
+    scale: float,
+    divisor: float,
+    first: Value,
+    tokens: Value,
+    details: Pointer,
 ) -> None:
-    """Add `scale` times the branches to the residual, and write its RMS norm."""
+    """Add `scale` times the branches to the residual, and write its RMS norm over `divisor`."""
     rows: ResidualSum[Value] = details.read(ResidualSum)
 
     def one(token: Value) -> None:
@@ -98,7 +105,7 @@ def add_and_norm(
 
             with when(branch > 0):
                 sweep(0, rows.columns, PIECE, add)
-        inverse = inverse_rms(read, rows.columns, norm.epsilon)
+        inverse = inverse_rms(read, rows.columns, norm.epsilon) / divisor
 
         def write(column: Value, count: Value | None) -> None:
             normed = read(column, count) * inverse * reader(isa, norm.weight, at(rows.weight))(column, count)
