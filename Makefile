@@ -18,14 +18,14 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 # The operator tests under each cap that this machine supports.
-OPERATORS := $(addprefix tests/test_,$(addsuffix .py,isas quantize matmul grouped moe pairings))
+OPERATORS := $(addprefix tests/test_,$(addsuffix .py,isas quantize matmul grouped moe pairings attention decoder_kernels))
 test-isas: .venv/installed-dev
 	for isa in $$($(BIN)/python -c "from mxtile.cpu import isa; print(*isa.supported())"); do \
 		echo $$isa; MXTILE_ISA=$$isa $(BIN)/pytest -n 2 $(OPERATORS) -k "not reference and not triton" || exit; \
 	done
 
 # These two run on x86-64 Debian, and need its qemu-user; test-arm also needs mmdebstrap.
-EMULATED := -m pytest tests/test_isas.py -k "not any_processor"
+EMULATED := -m pytest tests/test_isas.py tests/test_decoder_kernels.py -k "not any_processor"
 test-haswell: .venv/installed-dev
 	$(BIN)/python $(EMULATED)
 	qemu-x86_64 -cpu Haswell $(BIN)/python $(EMULATED)

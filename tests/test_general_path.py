@@ -1,7 +1,9 @@
 """Whatever the decoder does not take runs the family's own code, with mxtile's attention, and gives its results."""
 
 import copy
+import re
 import sys
+from pathlib import Path
 
 import every_family
 import oracle
@@ -13,6 +15,7 @@ from test_decoder import steps, twins  # noqa: F401
 
 import mxtile
 from mxtile.models import general_attention
+from mxtile.models.families import FAMILIES
 from mxtile.models.inference import path_of
 
 
@@ -63,7 +66,7 @@ with torch.no_grad():
     model(mask, attention_mask=mask, logits_to_keep=1)
 print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
 """
-    assert int(python(code, cwd=every_family.Path(__file__).parents[1])) < 250_000  # kB; a boolean mask alone is more
+    assert int(python(code, cwd=Path(__file__).parents[1])) < 250_000  # kB; a boolean mask alone is more
 
 
 @torch.no_grad()
@@ -165,3 +168,14 @@ def test_text_after_an_image_returns_to_the_decoder(steps):  # noqa: F811
         ours, theirs = (model.generate(ids, **inputs, **options).logits for model in (fast, own))
         oracle.assert_rows_close(torch.stack(ours), torch.stack(theirs), 1e-4)
     assert steps == [1, 1, 1, 8, 1, 1, 1]
+
+
+def test_info_names_the_path(command, tmp_path):
+    for family, path in (("gpt_oss", "decoder"), ("deepseek_v3", "general, because DeepseekV3ForCausalLM has no")):
+        code, out, _ = command("info", tiny.saved(family, tmp_path / family))
+        assert code == 0 and f"path {path}" in " ".join(out.split())
+
+
+def test_the_docs_list_the_described_families():
+    page = (Path(__file__).parents[1] / "docs/decoder.md").read_text("utf-8")
+    assert set(re.findall(r"`(\w+For\w+)`", page)) == set(FAMILIES)

@@ -17,6 +17,7 @@ from mxtile.cpu.jit import compiler
 from mxtile.cpu.kernels import dequantize, mainloop, pairing, quantize
 from mxtile.formats.elements import BF16, E2M1, E8M0, FP32, INT8
 from mxtile.formats.strips import Encoding
+from mxtile.tensor.dtypes import FLOAT_FORMATS
 
 
 @pytest.fixture(params=[isa.current().name] if "MXTILE_ISA" in os.environ else isa.supported())
@@ -98,6 +99,31 @@ def test_a_moe_layer(input_format):
     got = layer(*batch)
     assert ((got - want).norm(dim=1) < 5e-3 * want.norm(dim=1)).all()
     assert torch.equal(layer(*(t[5:6] for t in batch)), got[5:6])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_attention(dtype):
+    q, k, v = (guarded(torch.randn(1, heads, tokens, 48).to(dtype)) for heads, tokens in ((6, 11), (2, 300), (2, 300)))
+    with reference():
+        want = mxtile.attention(q.float(), k.float(), v.float(), window=270)
+    got = mxtile.attention(q, k, v, window=270)
+    assert ((got - want).norm(dim=-1) < 8e-3 * want.norm(dim=-1)).all()
+    assert torch.equal(mxtile.attention(q[:, :, -1:], k, v, window=270), got[:, :, -1:])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_float_weights_that_are_read_by_rows(dtype):
+    x, w = guarded(torch.randn(11, 2500).to(dtype)), mxtile.quantize(torch.randn(70, 2500), FLOAT_FORMATS[dtype])
+    assert_product(x, guarded(w))
+    assert torch.equal(mxtile.linear(x[4:5], w), mxtile.linear(x, w)[4:5])
+
+
+def test_massive_inputs(each_isa):
+    x, w = torch.randn(7, 200), mxtile.quantize(torch.randn(40, 200), "mxfp4")
+    x[::2, [3, 4, 199]] = 1e4
+    with reference():
+        want = mxtile.linear(x, w)
+    torch.testing.assert_close(mxtile.linear(x, w.pack()), want, rtol=1e-5, atol=0.02)
 
 
 def named(name):

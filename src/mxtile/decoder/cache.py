@@ -42,12 +42,20 @@ class CachedSequence:
         self.window_start = 0  # the first token whose keys the window layers still hold
         self._pages: list[list[torch.Tensor | None]] = [[] for _ in KINDS]
         self._spare: list[torch.Tensor] = []
+        self._reserved = 0  # the pages from the last token's up to this one exist
         self._shared = 0  # this many pages, from the first, may belong to other sequences too
         self._set_table(np.zeros((4, len(KINDS)), np.int64))
 
     def _set_table(self, table: np.ndarray) -> None:
         self._table = table
         self.table_at = table.ctypes.data  # the address of each page's address, by number and then by kind
+
+    def _extend(self, count: int) -> None:
+        """Make places for this many pages."""
+        if count > len(self._table):
+            self._set_table(np.concatenate([self._table, np.zeros((count, len(KINDS)), np.int64)]))
+        for pages in self._pages:
+            pages += [None] * (count - len(pages))
 
     def _new_page(self, kind: int, number: int, stop: int) -> torch.Tensor:
         """The pages up to `stop` are about to follow. Small ones are cut from one allocation, to get huge pages."""
@@ -65,12 +73,9 @@ class CachedSequence:
         """Make the pages for this many more tokens exist, and be this sequence's alone."""
         first = self.length // PAGE
         stop = ceil_div(self.length + tokens, PAGE)
-        if first >= self._shared and stop <= len(self._pages[WHOLE]):
+        if first >= self._shared and stop <= self._reserved:
             return
-        if stop > len(self._table):
-            self._set_table(np.concatenate([self._table, np.zeros((stop, len(KINDS)), np.int64)]))
-        for pages in self._pages:
-            pages += [None] * (stop - len(pages))
+        self._extend(stop)
         for kind in set(self.layout.kinds):
             for number in range(first, stop):
                 old = self._pages[kind][number]
@@ -79,6 +84,7 @@ class CachedSequence:
                 elif number < self._shared:
                     self._new_page(kind, number, stop).copy_(old)
         self._shared = min(self._shared, first)
+        self._reserved = stop
 
     def advance(self, tokens: int, keep_all: bool) -> None:
         """Count tokens that have been stored. Unless `keep_all`, a window keeps a page more than it needs."""
@@ -96,6 +102,7 @@ class CachedSequence:
         assert length <= self.length and self.can_crop_to(length)
         self.length = length
         self.window_start = min(self.window_start, length)
+        self._reserved = 0
         for pages in self._pages:
             del pages[ceil_div(length, PAGE) :]
 
@@ -128,10 +135,7 @@ class CachedSequence:
         kind = self.layout.kinds[layer]
         start = self.length - keys.shape[1]
         stop = ceil_div(self.length, PAGE)
-        if stop > len(self._table):
-            self._set_table(np.zeros((stop, len(KINDS)), np.int64))
-        for pages in self._pages:
-            pages += [None] * (stop - len(pages))
+        self._extend(stop)
         if kind == WINDOWED:
             self.window_start = max(self.window_start, start)
         padding = 0, 0, start % PAGE, -self.length % PAGE

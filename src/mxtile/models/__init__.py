@@ -2,6 +2,7 @@
 
 `loading` and `in_place` are the two ways in. Both find a model's `layers`, quantize them by a `recipe`, and put
 `packed_modules` in their place. `reading` and `writing` deal with checkpoints, in the layouts that `schemes` describes.
+`inference` then hands each call to the decoder, if one of the `families` describes the model.
 
 transformers is optional, so the modules here import it and this one imports them when called.
 """
@@ -38,8 +39,8 @@ def from_pretrained(
 
     `quantize` names a format for a float checkpoint's experts, and `dense` one for the dense layers and output head
     that are not quantized yet. Each is quantized as it is read; `rule` picks MX scales. `experts_device` keeps the
-    experts on one device, wherever the rest of the model is or goes. `shortcuts=False` leaves norms, routers and
-    attention to the family's own code, even for inference on the CPU.
+    experts on one device, wherever the rest of the model is or goes. `shortcuts=False` leaves all but the packed
+    layers to the family's own code: the model then uses neither the decoder nor mxtile's attention.
 
     With `expert_parallel`, True or a process group, each rank reads and holds only its share of the experts. Loading
     and `generate` are then collective; see also `serve`.

@@ -149,6 +149,8 @@ class Forward:
         assert self._family
         model = self.model
         call = Call(*map(given.get, Call._fields))
+        if not getattr(call.inputs_embeds if call.input_ids is None else call.input_ids, "is_cpu", False):
+            raise Unsuited
         decoder = self.verdict(thorough=not call.continues_by_one_token()).decoder
         labels = given.get("labels")
         # The decoder has no logits for padding, which labels that are not masked would count.
