@@ -1,6 +1,7 @@
 """Any failure of a command is one line, and nothing that it prints can drive a terminal."""
 
 import errno
+import importlib
 import json
 import mmap
 import os
@@ -21,6 +22,9 @@ ESCAPED = r"a\x1b]0;title\x07\x1b[2J\x9b31m\r\x08\x00\x7f\u202e\udc9bz"
 
 def controls_in(text):
     return {character for character in text if unicodedata.category(character) in ("Cc", "Cs", "Zl", "Zp")}
+
+
+importlib.import_module("mxtile.cli.app")  # now, or the commands would keep whatever a test has patched
 
 
 @pytest.fixture
