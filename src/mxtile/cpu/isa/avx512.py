@@ -16,6 +16,7 @@ class Avx512(Avx2):
     registers = 32
     vectors = 4
     few_rows = (4, 4, 4)
+    more_byte_rows = (2, 2, 2, 2, 2)
     streams = 1  # Zen 5 reads several more slowly
     multiply_adds: ClassVar = {8: "avx512.pmaddubs.w.512", 16: "avx512.pmaddw.d.512"}
     byte_shuffle = "avx512.pshuf.b.512"

@@ -18,6 +18,7 @@ class Portable:
     registers = 16
     vectors = 4  # of columns, in a tile of sums
     few_rows: ClassVar[tuple[int, ...]] = (4, 4)  # the vectors of columns for 1, 2, ... rows that need no other tile
+    more_byte_rows: ClassVar[tuple[int, ...]] = ()  # what follows `few_rows` where int8 weights meet byte dots
     streams = 1  # of weights that are prefetched side by side, for one row
 
     def integer_core(self, weight_bits: int = 8) -> Core:

@@ -14,6 +14,7 @@ from mxtile.cpu.kernels.microkernel import Microkernel, Prefetcher
 from mxtile.cpu.kernels.pairing import Pairing
 from mxtile.cpu.kernels.weights import Decoded, Keeping, Packed, Weights
 from mxtile.cpu.records import Ahead, Panel
+from mxtile.formats.elements import INT8
 from mxtile.formats.strips import LINE, STRIP, ceil_div
 
 
@@ -38,6 +39,9 @@ def multiply(
     than `width` columns.
     """
 
+    # Integer bytes take next to no decoding, so a buffer saves more rows nothing.
+    few_rows = isa.few_rows + (isa.more_byte_rows if pairing.core.depth == 4 and pairing.b.element == INT8 else ())
+
     def tile(vectors: int) -> Microkernel:
         return Microkernel(isa, pairing, folded, min(vectors, width // isa.lanes), table, totals, panel.columns)
 
@@ -50,7 +54,7 @@ def multiply(
 
     def few() -> None:
         packed = Packed(isa, pairing, folded, panel, 2)  # short passes prefetch at a steadier pace
-        for count, kernel in enumerate(map(tile, isa.few_rows), 1):
+        for count, kernel in enumerate(map(tile, few_rows), 1):
             with when(rows.equals(count)):
                 streams = ceil_div(min(isa.streams, width // STRIP), count)  # more rows leave memory more time
                 each = ceil(lines(kernel, packed) / streams)
@@ -74,4 +78,4 @@ def multiply(
                     with when(minimum(rows - row, tile_rows).equals(count)):
                         kernel.run(decoded, row, count, first, last, partial(prefetcher.advance, sweeping))
 
-    branch(rows <= len(isa.few_rows), few, many)
+    branch(rows <= len(few_rows), few, many)
