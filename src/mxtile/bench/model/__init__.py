@@ -12,12 +12,17 @@ Facts = dict[str, object]
 
 
 def _compare(work: Work, ours: Sequence[Rates], peers: Mapping[str, Sequence[Rates]]) -> Facts:
-    """Return each engine's rate in its median round, and the median over rounds of mxtile's ratio to it."""
-    facts: Facts = {"mxtile (tokens/s)": median(rates[work] for rates in ours)}
+    """Return each engine's rate in its best round, and mxtile's ratio to it.
+
+    A virtual machine's memory can change its speed by half between two engines' turns, which spoils a round's ratio.
+    """
+    own = max(rates[work] for rates in ours)
+    facts: Facts = {"mxtile (tokens/s)": own}
     for name, theirs in peers.items():
         if work in theirs[0]:
-            facts[f"{name} (tokens/s)"] = median(rates[work] for rates in theirs)
-            facts[f"mxtile over {name}"] = median(own[work] / other[work] for own, other in zip(ours, theirs))
+            best = max(rates[work] for rates in theirs)
+            facts[f"{name} (tokens/s)"] = best
+            facts[f"mxtile over {name}"] = own / best
     return facts
 
 
