@@ -26,14 +26,13 @@ def texts(tokenizer):
     for text, length in ((topics["types"], 768), (" ".join(licence.split()), 2048)):
         yield tokenizer(text, return_tensors="pt")["input_ids"][:, :length].split(512, dim=1)
     # The template states today's date, so each chat is given one of its own.
-    yield [
-        tokenizer.apply_chat_template(
-            [{"role": "user", "content": question}],
-            strftime_now=date(2025, month, 7).strftime,
-            return_tensors="pt",
-        )["input_ids"]
-        for month, question in enumerate(QUESTIONS * 2, 1)
-    ]
+    chats = []
+    for month, question in enumerate(QUESTIONS * 2, 1):
+        chat = tokenizer.apply_chat_template([{"role": "user", "content": question}], tokenize=False)
+        chat = chat.replace(f"{date.today():%B %d, %Y}", f"{date(2025, month, 7):%B %d, %Y}")
+        assert "07, 2025" in chat
+        chats.append(tokenizer(chat, return_tensors="pt")["input_ids"])
+    yield chats
 
 
 @torch.no_grad()
