@@ -118,7 +118,8 @@ class Decoder:
         `embeddings` is a contiguous table for the ids to index in place of the model's. With `keep_all`, windows
         drop nothing, so that the sequences can be cropped to any length.
         """
-        tokens = kept = 0
+        tokens = 0
+        kept = 0
         for each in batch:
             tokens += len(each.ids)
             kept += each.kept
@@ -128,9 +129,9 @@ class Decoder:
         stages = self._take_stages(tokens)
         fits = tokens <= stages.capacity
         for chunk in [batch] if fits else _chunks(batch, ceil_div(tokens, ceil_div(tokens, stages.capacity))):
-            kept = self._describe(stages, chunk, table.data_ptr())
+            kept_in_chunk = self._describe(stages, chunk, table.data_ptr())
             stages.run(logits_at)
-            logits_at += kept * self._vocabulary * table.itemsize
+            logits_at += kept_in_chunk * self._vocabulary * table.itemsize
             for each in chunk:
                 each.sequence.advance(len(each.ids), keep_all)
         self._idle.append(stages)
@@ -147,7 +148,8 @@ class Decoder:
                 kept_runs.append((each, count - each.kept, count))
             if each.kept < count:
                 other_runs.append((each, 0, count - each.kept))
-        row = kept = 0
+        row = 0
+        kept = 0
         for number, (each, start, stop) in enumerate(kept_runs + other_runs):
             stages.ids[row : row + stop - start] = array("q", each.ids[start:stop])
             stages.positions[row : row + stop - start] = array("q", each.positions[start:stop])
